@@ -1,0 +1,86 @@
+// What a back end implements. The addon has checked every op and step before it gets here, so a back end
+// refuses only what it cannot do. Errors are std::exceptions. src/program/addon.ts documents the calls.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/ops.h"
+#include "core/step.h"
+
+namespace octavo {
+
+struct Group {
+  int rank = 0;
+  int size = 1;
+  void* state = nullptr;
+  std::vector<uint8_t> ncclId;
+  std::string ncclLibrary;
+  std::string ncclHostId;
+};
+
+struct DeviceOptions {
+  StepLimits limits;
+  int index = 0;
+  int threads = 1;
+  std::string kernels;
+  Group group;
+  const std::atomic<int32_t>* abort = nullptr;
+
+  bool aborted() const { return abort && abort->load(std::memory_order_relaxed) != 0; }
+};
+
+struct DeviceTraits {
+  std::string name;
+  std::string kernels;
+  bool fp8Activations = false;
+  int wideActivationRows = 0;
+  bool graphs = false;
+};
+
+struct MemoryInfo {
+  size_t freeBytes, totalBytes;
+};
+
+// Frees itself. Allocations and programs are destroyed before their back end.
+using Allocation = std::shared_ptr<void>;
+
+class Program {
+ public:
+  virtual ~Program() = default;
+  // The step has no tokens when the program only packs weights.
+  virtual void run(const Step& step) = 0;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual DeviceTraits traits() const = 0;
+  virtual MemoryInfo memory() const = 0;
+  virtual Allocation allocate(size_t bytes) = 0;
+  // All-zero bytes must stand for an all-zero matrix.
+  virtual size_t matrixBytes(DType dtype, int rows, int columns) const = 0;
+  virtual void upload(void* target, const void* source, size_t bytes) = 0;
+  virtual void download(void* target, const void* source, size_t bytes) = 0;
+  virtual std::unique_ptr<Program> compile(std::vector<Op> ops, bool capture) = 0;
+  // Waits for the oldest step, copies its first `count` results, and returns its milliseconds.
+  virtual double wait(Result* results, int count) = 0;
+};
+
+struct CudaCard {
+  std::string name;
+  int capability;
+  size_t memoryBytes;
+};
+
+std::unique_ptr<Backend> openCpu(const DeviceOptions& options);
+
+// A build without CUDA has these too. Where there is no card, each throws the reason.
+std::vector<CudaCard> listCudaCards();
+std::unique_ptr<Backend> openCuda(const DeviceOptions& options);
+std::vector<uint8_t> createNcclId(const std::string& library);
+
+}  // namespace octavo

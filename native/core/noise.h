@@ -1,0 +1,41 @@
+// Sampling noise as a pure function of (seed, position, token), so that batching cannot change a seeded draw.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/step.h"
+
+namespace octavo {
+
+// The noise never exceeds this, so a token further than this below the best score so far cannot win.
+constexpr float kLargestNoise = 23.0f;
+
+class Noise {
+ public:
+  OCTAVO_SHARED Noise(const Sequence& sequence, int position) {
+    const uint64_t seed = static_cast<uint64_t>(sequence.seedHigh) << 32 | sequence.seedLow;
+    key_ = mix(mix(seed) + kGolden * static_cast<uint64_t>(position + 1));
+  }
+
+  // Gumbel noise. Winners come from small `uniform`, where a float is finest.
+  OCTAVO_SHARED float operator()(int token) const {
+    const auto bits = static_cast<uint32_t>(mix(key_ + kGolden * static_cast<uint64_t>(token + 1)) >> 32);
+    const float uniform = fminf((static_cast<float>(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
+    return -logf(-log1pf(-uniform));
+  }
+
+ private:
+  static constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
+
+  // SplitMix64's finaliser.
+  OCTAVO_SHARED static uint64_t mix(uint64_t x) {
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+    x = (x ^ x >> 27) * 0x94d049bb133111eb;
+    return x ^ x >> 31;
+  }
+
+  uint64_t key_;
+};
+
+}  // namespace octavo

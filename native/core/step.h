@@ -1,0 +1,62 @@
+// The packed step of src/program/step-layout.ts, which documents each field.
+#pragma once
+
+#include <cstdint>
+
+#include "core/ops.h"
+
+namespace octavo {
+
+constexpr int kMaxTopLogprobs = 20;
+constexpr int kMaxStepsInFlight = 2;
+constexpr int kFailedToken = -1;
+
+struct Sequence {
+  int32_t slot, firstRow, rowCount, position, blocks;
+  int32_t newTokens, newTokenPosition, newTokenCount, promptLength;
+  float temperature, topP, minP, repetitionPenalty, presencePenalty, frequencyPenalty;
+  int32_t topK;
+  uint32_t seedLow, seedHigh;
+  int32_t biases, biasCount, allowed, allowedCount;
+
+  OCTAVO_SHARED int positionOf(int row) const { return position + row - firstRow; }
+  OCTAVO_SHARED bool adjustsLogits() const {
+    return biasCount > 0 || allowedCount > 0 || repetitionPenalty != 1 || presencePenalty != 0 || frequencyPenalty != 0;
+  }
+};
+
+struct Output {
+  int32_t row, draws, topCount;
+};
+
+struct TokenValue {
+  int32_t token;
+  float value;
+};
+
+struct Result {
+  int32_t token;
+  float logprob;
+  int32_t rank;
+  TokenValue top[kMaxTopLogprobs];
+};
+
+// The header. It is only ever used in place, with the rest of the step behind it.
+struct Step {
+  int32_t words, tokens, sequences, outputs, rowSequences, outputRecords, reserved[2];
+
+  template <typename T = int32_t>
+  OCTAVO_SHARED const T* at(int offset) const {
+    return reinterpret_cast<const T*>(reinterpret_cast<const int32_t*>(this) + offset);
+  }
+  OCTAVO_SHARED const Sequence& sequence(int index) const { return reinterpret_cast<const Sequence*>(this + 1)[index]; }
+  OCTAVO_SHARED const Sequence& sequenceOfRow(int row) const { return sequence(at(rowSequences)[row]); }
+  OCTAVO_SHARED const Output& output(int index) const { return at<Output>(outputRecords)[index]; }
+  OCTAVO_SHARED int rowsOf(Extent extent) const { return extent == Extent::tokens ? tokens : outputs; }
+};
+
+struct StepLimits {
+  int tokens, sequences, outputs, words;
+};
+
+}  // namespace octavo

@@ -1,0 +1,56 @@
+/** What a rank needs from the model, and the choices that shape it. Plans survive postMessage. */
+
+import type { StepLimits } from "../program/step-layout.js";
+
+export interface ModelSource {
+  /** Holds config.json, and the weights unless they are dummies. Absent for a catalogue model with dummy weights. */
+  folder?: string;
+  /** The parsed config.json, with any overrides applied. */
+  config: Record<string, unknown>;
+  /** Random weights in the format that the config declares. */
+  dummy: boolean;
+}
+
+/** Read from the config alone, before any rank starts. */
+export interface ModelSummary {
+  architecture: string;
+  /** The weight format, in words. */
+  format: string;
+  vocabularySize: number;
+  maxPositions: number;
+  /** The most ranks that the model can be split over. */
+  heads: number;
+}
+
+export interface ModelPlan {
+  source: ModelSource;
+  /** Activations, and weights that are not quantised. */
+  dtype: "bf16" | "f32";
+  /** Quantise 16-bit and 32-bit linears to FP8 while loading. */
+  quantize: boolean;
+  kvCache: "auto" | "fp8";
+  blockSize: number;
+  maxModelLength: number;
+  limits: StepLimits;
+  /** Never capture graphs. */
+  eager: boolean;
+}
+
+/** One rank's shard, with its weights and working memory on the device. */
+export interface LoadedModel {
+  /** What one KV block costs on this rank, over all layers. */
+  readonly blockBytes: number;
+  /** The weights that every step reads on this rank. */
+  readonly weightBytes: number;
+  /** Things that the operator should see in the log. */
+  readonly notes: readonly string[];
+  /** Allocates the KV cache and compiles every program. It runs no collective, and nothing is allocated after it. */
+  prepare(blockCount: number): StepRunner;
+}
+
+export interface StepRunner {
+  /** Picks the program that fits the step, and starts it. */
+  run(step: Int32Array): void;
+  /** As `NativeDevice.wait`. */
+  wait(results?: Int32Array): number;
+}
