@@ -15,6 +15,7 @@ export interface ProgressOptions {
 const LOG_INTERVAL_MS = 5000;
 
 export function formatBytes(bytes: number): string {
+  if (bytes < 1e6) return `${Math.ceil(bytes / 1e3)} kB`;
   return bytes >= 1e9 ? `${(bytes / 1e9).toFixed(2)} GB` : `${(bytes / 1e6).toFixed(1)} MB`;
 }
 
