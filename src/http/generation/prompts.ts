@@ -1,0 +1,94 @@
+import { PromptError } from "../../text/errors.js";
+import { ApiError, badField } from "../errors.js";
+import type { Exchange } from "../exchange.js";
+import { LIMITS } from "../limits.js";
+import type { Service } from "../service.js";
+import type { Prompt, PromptOptions, PromptSource, Task } from "./task.js";
+
+/** One at a time, so that a large batch takes turns with other requests and stops when its client leaves. */
+export async function readPrompts(service: Service, task: Task, exchange: Exchange): Promise<Prompt[]> {
+  const prompts: Prompt[] = [];
+  let promptTokens = 0;
+  let logprobs = 0;
+  for (const source of task.sources) {
+    const prompt = await readPrompt(service, task, source);
+    exchange.throwIfInterrupted();
+    prompts.push(prompt);
+    promptTokens += task.choices * prompt.tokens.length;
+    if (promptTokens > LIMITS.promptTokens) {
+      throw badField(task.promptOptions.field, `times n must not exceed ${LIMITS.promptTokens} tokens`);
+    }
+    logprobs += task.choices * prompt.tokens.length * ((task.promptLogprobs ?? -1) + 1);
+    logprobs += task.choices * prompt.maxTokens * ((task.logprobs ?? -1) + 1);
+    if (logprobs > LIMITS.logprobs) {
+      throw badField("logprobs", `could exceed ${LIMITS.logprobs} entries; lower max_tokens, n or the batch size`);
+    }
+  }
+  return prompts;
+}
+
+async function readPrompt(service: Service, task: Task, source: PromptSource): Promise<Prompt> {
+  const { maxModelLength: context, vocabularySize } = service.engine.info;
+  const { field, truncate } = task.promptOptions;
+  const reserved = task.maxTokens?.count ?? 1;
+  const tooLong = (promptTokens: number | string, blamed: string): ApiError =>
+    new ApiError(
+      400,
+      `This model's maximum context length is ${context} tokens. However, the request has ${promptTokens} in ` +
+        `${field} and needs ${reserved} for the reply. Reduce ${blamed}.`,
+      blamed,
+    );
+
+  const limit = truncate === undefined ? context : textTokenLimit(service);
+  const whole = await encodePrompt(service, source, task.promptOptions, limit);
+  if (whole === undefined) throw tooLong(`more than ${limit}`, field);
+  const kept = truncate === "fit" ? Math.max(1, context - reserved) : (truncate ?? whole.length);
+  const tokens = kept < whole.length ? whole.slice(-kept) : whole;
+  if (tokens.length === 0) throw badField(field, "must not be empty");
+  checkTokens(tokens, vocabularySize, field);
+
+  const room = context - tokens.length;
+  if (room < reserved) throw tooLong(tokens.length, room > 0 && task.maxTokens ? task.maxTokens.field : field);
+  const maxTokens = task.maxTokens?.count ?? Math.min(room, Math.max(task.defaultMaxTokens, task.minTokens));
+  if (task.minTokens > maxTokens) throw badField("min_tokens", `must not exceed the reply's ${maxTokens} tokens`);
+  return { tokens, text: typeof source === "string" && tokens === whole ? source : undefined, maxTokens };
+}
+
+/** Resolves to undefined if there are more than `limit` tokens. */
+export async function encodePrompt(
+  service: Service,
+  source: PromptSource,
+  { field, addSpecialTokens }: PromptOptions,
+  limit: number,
+): Promise<Int32Array | undefined> {
+  if (typeof source !== "string" && !("messages" in source)) {
+    if (source.length > limit) return undefined;
+    checkTokens(source, service.engine.info.vocabularySize, field);
+    return new Int32Array(source);
+  }
+  const { tokenizer, chatTemplate } = service.text;
+  if (!tokenizer) throw badField(field, "cannot be text, because the model has no tokenizer.json; send token ids");
+  if (typeof source === "string") return tokenizer.encode(source, { addSpecialTokens, limit });
+  if (!chatTemplate) {
+    throw badField(field, "cannot be used, because the model has no chat template; start with --chat-template");
+  }
+  try {
+    const variables = { ...service.defaultTemplateVariables, ...source.variables };
+    return tokenizer.encode(chatTemplate.render({ ...source, variables }), { addSpecialTokens, limit });
+  } catch (error) {
+    throw error instanceof PromptError ? new ApiError(400, error.message, field) : error;
+  }
+}
+
+export function textTokenLimit({ engine }: Service): number {
+  return Math.max(LIMITS.textTokens, engine.info.maxModelLength);
+}
+
+export function checkTokens(tokens: ArrayLike<unknown>, vocabularySize: number, field: string): void {
+  for (let index = 0; index < tokens.length; index++) {
+    const token = tokens[index] as number;
+    if (Number.isInteger(token) && token >= 0 && token < vocabularySize) continue;
+    const culprit = typeof token === "number" ? token : "an item";
+    throw badField(field, `holds ${culprit}, which is not a token id from 0 to ${vocabularySize - 1}`);
+  }
+}

@@ -1,0 +1,142 @@
+import { readFile } from "node:fs/promises";
+import type { AddressInfo } from "node:net";
+import { createSecureContext } from "node:tls";
+import cors from "@fastify/cors";
+import Fastify, { type FastifyError, type FastifyInstance, type FastifyReply } from "fastify";
+import type { Logger } from "pino";
+import { UserError } from "../errors.js";
+import { Metrics } from "../metrics/metrics.js";
+import { Admission } from "./admission.js";
+import { requireApiKey } from "./auth.js";
+import { ApiError, errorBody } from "./errors.js";
+import { parseJsonBody } from "./json-body.js";
+import { CLIENT_PATIENCE_MS, DEFAULT_MAX_QUEUED_REQUESTS, LIMITS } from "./limits.js";
+import { addOpenAiRoutes } from "./openai/routes.js";
+import { addOpenApi } from "./openapi.js";
+import { toApiError, trackRequests } from "./request-log.js";
+import type { ServedModel, Service } from "./service.js";
+import { addStatusRoutes } from "./status-routes.js";
+
+export interface TlsFiles {
+  keyFile: string;
+  certFile: string;
+}
+
+export interface HttpServerOptions extends ServedModel {
+  /** With none, no key is asked for. */
+  apiKeys?: readonly string[];
+  /** Origins whose pages may call the API; "*" is any. With none, CORS is off. */
+  allowedOrigins?: readonly string[];
+  maxQueuedRequests?: number;
+  tls?: TlsFiles;
+}
+
+export interface HttpServer {
+  /** Resolves to the base URL. */
+  listen(host: string, port: number): Promise<string>;
+  /** Refuses new work, waits for open requests, fails those that outlast the timeout, and closes. */
+  shutdown(timeoutSeconds: number): Promise<void>;
+}
+
+/** The kernel cuts this down to net.core.somaxconn. Node's 511 makes a burst of clients wait a second to retry. */
+const LISTEN_BACKLOG = 65_535;
+/** For the error frames of interrupted streams to leave. */
+const FAREWELL_SECONDS = 1;
+const MAX_TIMER_MS = 2 ** 31 - 1;
+
+export async function createHttpServer(options: HttpServerOptions): Promise<HttpServer> {
+  const { engine, logger, apiKeys = [], allowedOrigins = [], tls } = options;
+  const metrics = new Metrics(engine, options.servedModelNames[0]);
+  const admission = new Admission(engine, metrics, options.maxQueuedRequests ?? DEFAULT_MAX_QUEUED_REQUESTS);
+  const service: Service = { ...options, metrics, admission };
+
+  const app: FastifyInstance = Fastify({
+    ...(tls && { https: await readTlsFiles(tls) }),
+    bodyLimit: LIMITS.bodyBytes,
+    requestTimeout: CLIENT_PATIENCE_MS,
+    forceCloseConnections: true,
+    frameworkErrors: (_error, _request, reply) => sendError(reply, new ApiError(400, "The URL is not valid.")),
+  });
+  trackRequests(app, logger, metrics);
+  if (allowedOrigins.length > 0) {
+    const origin = allowedOrigins.includes("*") ? "*" : [...allowedOrigins];
+    await app.register(cors, { origin, exposedHeaders: ["x-request-id", "retry-after"] });
+  }
+  if (apiKeys.length > 0) requireApiKey(app, apiKeys);
+  acceptOnlyJson(app);
+  reportErrors(app, logger);
+  await addOpenApi(app, options.version);
+  addStatusRoutes(app, service);
+  addOpenAiRoutes(app, service);
+  await app.ready();
+
+  return {
+    async listen(host, port) {
+      try {
+        await app.listen({ host, port, backlog: LISTEN_BACKLOG });
+      } catch (error) {
+        throw new UserError(`Cannot listen on ${host}:${port} (see --host and --port): ${(error as Error).message}`);
+      }
+      const bound = app.server.address() as AddressInfo;
+      return `${tls ? "https" : "http"}://${host.includes(":") ? `[${host}]` : host}:${bound.port}`;
+    },
+    async shutdown(timeoutSeconds) {
+      await waitAtMost(timeoutSeconds, admission.drain());
+      admission.interruptAll();
+      await waitAtMost(FAREWELL_SECONDS, admission.drain());
+      await app.close();
+    },
+  };
+}
+
+async function readTlsFiles({ keyFile, certFile }: TlsFiles): Promise<{ key: Buffer; cert: Buffer }> {
+  try {
+    const files = { key: await readFile(keyFile), cert: await readFile(certFile) };
+    createSecureContext(files);
+    return files;
+  } catch (error) {
+    throw new UserError(`Cannot use ${keyFile} and ${certFile} for TLS: ${(error as Error).message}`);
+  }
+}
+
+/** Any web page can post text/plain to a local server without asking first; it cannot post JSON. */
+function acceptOnlyJson(app: FastifyInstance): void {
+  app.removeAllContentTypeParsers();
+  app.addContentTypeParser("application/json", { parseAs: "buffer" }, (request, bytes: Buffer, done) => {
+    request.exchange.bodyBytes = bytes.length;
+    let body: unknown;
+    try {
+      body = bytes.length > 0 ? parseJsonBody(bytes) : undefined;
+    } catch (error) {
+      return done(error as Error);
+    }
+    done(null, body);
+  });
+}
+
+function reportErrors(app: FastifyInstance, logger: Logger): void {
+  const clearerMessages: Record<number, string> = {
+    413: `The body is larger than ${LIMITS.bodyBytes} bytes.`,
+    415: "The body must be JSON, sent with `Content-Type: application/json`.",
+  };
+  app.setErrorHandler((error: FastifyError, request, reply) => {
+    const { statusCode = 500, message } = error;
+    const refusal = statusCode < 500 ? new ApiError(statusCode, clearerMessages[statusCode] ?? message) : error;
+    sendError(reply, toApiError(refusal, request.exchange, logger));
+  });
+  app.setNotFoundHandler((_request, reply) => {
+    sendError(reply, new ApiError(404, "There is no such route. /openapi.json lists them."));
+  });
+}
+
+function sendError(reply: FastifyReply, error: ApiError): void {
+  if (error.status === 503) reply.header("retry-after", "1");
+  reply.code(error.status).send(errorBody(error));
+}
+
+function waitAtMost(seconds: number, event: Promise<void>): Promise<void> {
+  return new Promise((resolve) => {
+    const timer = setTimeout(resolve, Math.min(seconds * 1000, MAX_TIMER_MS));
+    event.then(resolve).then(() => clearTimeout(timer));
+  });
+}

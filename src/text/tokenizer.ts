@@ -1,0 +1,129 @@
+import { type Encoding, Tokenizer as RustTokenizer } from "tokenizers";
+import { UserError } from "../errors.js";
+import { byteLevelBytes, type Spelling, sentencePieceBytes, Vocabulary } from "./vocabulary.js";
+
+interface AddedToken {
+  id: number;
+  content: string;
+  special: boolean;
+}
+
+interface DecoderDefinition {
+  type: string;
+  decoders?: DecoderDefinition[];
+  pattern?: { String?: string };
+  prepend_scheme?: string;
+  add_prefix_space?: boolean;
+}
+
+/** The parts of tokenizer.json that are read here rather than in Rust. */
+export interface TokenizerDefinition {
+  added_tokens?: AddedToken[];
+  normalizer?: object | null;
+  decoder?: DecoderDefinition | null;
+}
+
+export interface EncodeOptions {
+  /** Lets the tokenizer add its own BOS or EOS. */
+  addSpecialTokens: boolean;
+  /** The most tokens that the caller can use. */
+  limit: number;
+}
+
+/**
+ * Unicode noncharacters that split a control token's spelling. Added tokens are matched first, and miss it; the
+ * normaliser then removes the splitter, so the spelling is encoded as ordinary text.
+ */
+const SPLITTER = "\ufdd0\ufdef";
+
+/** Longer texts take tens of milliseconds each, so they share one thread of libuv's pool and leave the rest free. */
+const LONG_TEXT = 65_536;
+/** Above the characters a token of ordinary text, so that a text that fits is nearly always encoded once. */
+const PROBE_CHARACTERS_PER_TOKEN = 6;
+/** Cutting a text changes its last word's tokens, by far fewer than this. */
+const PROBE_SLACK_TOKENS = 256;
+
+export class Tokenizer {
+  readonly vocabulary: Vocabulary;
+  readonly #rust: RustTokenizer;
+  readonly #controlStart: RegExp;
+  #longTexts: Promise<unknown> = Promise.resolve();
+
+  constructor(definition: TokenizerDefinition) {
+    const added = definition.added_tokens ?? [];
+    const removeSplitter = { type: "Replace", pattern: { String: SPLITTER }, content: "" };
+    this.#rust = RustTokenizer.fromString(
+      JSON.stringify({
+        ...definition,
+        // Quantisation tools often save their calibration's truncation and padding into the file.
+        truncation: null,
+        padding: null,
+        added_tokens: added.map((token) => (isControl(token) ? { ...token, normalized: false } : token)),
+        normalizer: { type: "Sequence", normalizers: [removeSplitter, definition.normalizer].filter(Boolean) },
+      }),
+    );
+    const spellings = added.filter(isControl).map(({ content }) => content.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
+    this.#controlStart = new RegExp(`(?=${spellings.join("|") || "(?!)"}).`, "gsu");
+    this.vocabulary = this.#readVocabulary(definition.decoder, added);
+  }
+
+  /** Resolves to undefined if the text has more than `limit` tokens, without encoding much more than that. */
+  async encode(text: string, { addSpecialTokens, limit }: EncodeOptions): Promise<Int32Array | undefined> {
+    const surelyTooMany = limit + PROBE_SLACK_TOKENS;
+    for (let length = surelyTooMany * PROBE_CHARACTERS_PER_TOKEN; length < text.length; length *= 2) {
+      const probe = await this.#encode(text.slice(0, length), false);
+      if (probe.getLength() > surelyTooMany) return undefined;
+    }
+    const encoding = await this.#encode(text, addSpecialTokens);
+    return encoding.getLength() > limit ? undefined : new Int32Array(encoding.getIds());
+  }
+
+  /** Marks the text so that `encode` reads any control token spelled in it as plain text. */
+  neutralize(text: string): string {
+    return text.replace(this.#controlStart, `$&${SPLITTER}`);
+  }
+
+  tokenNamed(name: string): number | undefined {
+    return this.#rust.tokenToId(name) ?? undefined;
+  }
+
+  /** Empty for the ids that pad an embedding beyond the tokenizer. */
+  nameOf(token: number): string {
+    return this.#rust.idToToken(token) ?? "";
+  }
+
+  #encode(text: string, addSpecialTokens: boolean): Promise<Encoding> {
+    const encode = (): Promise<Encoding> => this.#rust.encode(text, null, { addSpecialTokens });
+    if (text.length < LONG_TEXT) return encode();
+    const turn = this.#longTexts.then(encode);
+    this.#longTexts = Promise.allSettled([turn]).then(() => undefined);
+    return turn;
+  }
+
+  #readVocabulary(decoder: TokenizerDefinition["decoder"], added: AddedToken[]): Vocabulary {
+    const steps = decoder?.decoders ?? (decoder ? [decoder] : []);
+    const byteLevel = steps.some(({ type }) => type === "ByteLevel");
+    if (!byteLevel && !steps.some(({ type, pattern }) => type === "Metaspace" || pattern?.String === "▁")) {
+      throw new UserError(`its decoder (${decoder?.type ?? "none"}) is neither byte-level nor SentencePiece-style`);
+    }
+    const addedByName = new Map(added.map((token) => [token.content, token]));
+    const spell = (token: number): Spelling => {
+      const name = this.nameOf(token);
+      const addedToken = addedByName.get(name);
+      const special = addedToken?.special ?? false;
+      if (!byteLevel) return { bytes: sentencePieceBytes(name), special };
+      return { bytes: addedToken ? Buffer.from(name) : byteLevelBytes(name), special };
+    };
+    return new Vocabulary(spell, steps.some(stripsFirstSpace));
+  }
+}
+
+/** DeepSeek's role markers, such as <｜User｜>, are not flagged as special. Markers such as <think> are content. */
+function isControl({ special, content }: AddedToken): boolean {
+  return special || /^<[|｜].+[|｜]>$/.test(content);
+}
+
+function stripsFirstSpace(step: DecoderDefinition): boolean {
+  if (step.type === "Metaspace") return step.prepend_scheme !== "never" && step.add_prefix_space !== false;
+  return step.type === "Strip";
+}
