@@ -1,0 +1,25 @@
+import type { Config } from "../checkpoint/config.js";
+import type { Decoder } from "../layers/decoder.js";
+import type { Shard } from "../layers/shard.js";
+import { ROW_GROUP } from "../program/ops.js";
+
+/** A model as its config describes it. Reading it checks the whole config, before any weight is touched. */
+export interface Architecture {
+  vocabularySize: number;
+  maxPositions: number;
+  /** Positions come from a table, so the context cannot be longer than `maxPositions`. */
+  learnedPositions: boolean;
+  heads: number;
+  /** Tensors that checkpoints carry and the model does not need. */
+  skipped: RegExp;
+  build(shard: Shard): Decoder;
+}
+
+export const LAYER_LIMIT = { most: 1024 };
+export const HEAD_LIMIT = { most: 1024 };
+
+/** Norms and heads span whole rows, which rules out padding them to the kernels' multiple. */
+export function checkWidth(config: Config, key: string, width: number, what = "a width"): number {
+  if (width % ROW_GROUP === 0) return width;
+  throw config.error(key, `gives ${what} of ${width}, which is not a multiple of ${ROW_GROUP}`);
+}

@@ -1,0 +1,25 @@
+import type { Config } from "../checkpoint/config.js";
+import type { Architecture } from "./architecture.js";
+import { gptBigCode } from "./gpt-bigcode.js";
+import { gpt2 } from "./gpt2.js";
+import { granite } from "./granite.js";
+import { llama } from "./llama.js";
+import { mistral } from "./mistral.js";
+import { qwen2 } from "./qwen2.js";
+import { qwen3 } from "./qwen3.js";
+
+/** By `model_type`. */
+const FAMILIES: Record<string, (config: Config) => Architecture> = {
+  gpt2,
+  gpt_bigcode: gptBigCode,
+  granite,
+  llama,
+  mistral,
+  qwen2,
+  qwen3,
+};
+
+export function readArchitecture(config: Config): Architecture & { name: string } {
+  const name = config.choice("model_type", Object.keys(FAMILIES));
+  return { name, ...FAMILIES[name](config) };
+}

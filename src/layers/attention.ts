@@ -1,0 +1,93 @@
+import { lengthOf, type Range, span } from "../checkpoint/range.js";
+import type { AttentionOp, Norm, Tensor } from "../program/ops.js";
+import type { AttentionArguments, Recorder } from "../program/recorder.js";
+import { type KvScales, readKvScales, UNIT_KV_SCALES } from "../quant/kv-scales.js";
+import { leadingZeros, type Piece } from "../quant/layout.js";
+import type { StoredLinear } from "../quant/reader.js";
+import { ColumnParallelLinear, RowParallelLinear } from "./linear.js";
+import { splitHeads } from "./partition.js";
+import type { Shard } from "./shard.js";
+
+export interface HeadShape {
+  heads: number;
+  kvHeads: number;
+  headSize: number;
+}
+
+/** Where the heads of one kind are stored: head h starts at row `firstRow + h · pitch`. */
+export interface HeadRows {
+  source: StoredLinear;
+  firstRow?: number;
+  /** By default, the head size. */
+  pitch?: number;
+}
+
+export type QueryKeyValue = readonly [HeadRows, HeadRows, HeadRows];
+
+/** One module that holds all the queries, then all the keys, then all the values. */
+export function stackedHeads(source: StoredLinear, { heads, kvHeads, headSize }: HeadShape): QueryKeyValue {
+  return [{ source }, { source, firstRow: heads * headSize }, { source, firstRow: (heads + kvHeads) * headSize }];
+}
+
+export interface AttentionSpec
+  extends HeadShape,
+    Pick<AttentionOp, "queryNorm" | "keyNorm" | "rope" | "scale" | "window"> {
+  /** The module that the checkpoint keeps KV scales under. */
+  name: string;
+  norm: Norm;
+  qkv: QueryKeyValue;
+  output: StoredLinear;
+}
+
+function headPieces(rows: HeadRows, heads: Range, headSize: number, targetHead: number): Piece[] {
+  const { source, firstRow = 0, pitch = headSize } = rows;
+  const run = pitch === headSize ? lengthOf(heads) : 1;
+  return Array.from({ length: lengthOf(heads) / run }, (_, index) => ({
+    source,
+    rows: span(firstRow + (heads.start + index) * pitch, run * headSize),
+    targetRow: (targetHead + index) * headSize,
+  }));
+}
+
+/** Causal self-attention, split by heads. */
+export class Attention {
+  /** The values that one token adds to this rank's cache. */
+  readonly cacheWidth: number;
+  readonly kvScales: KvScales;
+  private readonly norm: Norm;
+  private readonly qkv: ColumnParallelLinear;
+  private readonly output: RowParallelLinear;
+  private readonly op: Omit<AttentionArguments, "qkv">;
+  /** Where the heads go when the output projection needs zeros in front of them. */
+  private readonly paddedHeads?: Tensor;
+
+  constructor(shard: Shard, { name, norm, qkv: [query, key, value], output, ...spec }: AttentionSpec) {
+    const { headSize } = spec;
+    const { queries, keys, ...grouping } = splitHeads(spec.heads, spec.kvHeads, shard.group);
+    const [heads, kvHeads] = [lengthOf(queries), lengthOf(keys)];
+    const pieces = [
+      ...headPieces(query, queries, headSize, 0),
+      ...headPieces(key, keys, headSize, heads),
+      ...headPieces(value, keys, headSize, heads + kvHeads),
+    ];
+    this.norm = norm;
+    this.qkv = new ColumnParallelLinear(shard, { rows: (heads + 2 * kvHeads) * headSize, pieces });
+
+    const columns = span(queries.start * headSize, heads * headSize);
+    const zeros = leadingZeros(output, columns);
+    this.output = new RowParallelLinear(shard, output, columns);
+    this.paddedHeads = zeros > 0 ? shard.zeroedActivations(zeros + lengthOf(columns)) : undefined;
+
+    this.cacheWidth = 2 * kvHeads * headSize;
+    this.kvScales = shard.cache.fp8 ? readKvScales(shard.modules.checkpoint, name) : UNIT_KV_SCALES;
+    const { keyScale, valueScale } = this.kvScales;
+    this.op = { ...spec, heads, kvHeads, ...grouping, blockSize: shard.cache.blockSize, keyScale, valueScale };
+  }
+
+  /** hidden + gain · attention(norm(hidden)). */
+  forward(recorder: Recorder, layer: number, hidden: Tensor, gain: number): Tensor {
+    const qkv = this.qkv.forward(recorder, hidden, this.norm);
+    const heads = recorder.attention(layer, { ...this.op, qkv }, this.paddedHeads);
+    return this.output.forward(recorder, heads, hidden, gain);
+  }
+}

@@ -1,0 +1,13 @@
+import type { Norm } from "../program/ops.js";
+import type { Shard } from "./shard.js";
+
+// A norm is no op of its own: the linear or attention op that follows it applies it. Every rank holds all of it.
+
+export function rmsNorm({ modules, memory }: Shard, module: string, width: number, epsilon: number): Norm {
+  return { kind: "rms", weight: memory.floats(modules.normWeight(module, width)), epsilon };
+}
+
+export function layerNorm(shard: Shard, module: string, width: number, epsilon: number): Norm {
+  const bias = shard.memory.floats(shard.modules.bias(module, width));
+  return { ...rmsNorm(shard, module, width, epsilon), kind: "layer", bias };
+}

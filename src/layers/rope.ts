@@ -1,0 +1,91 @@
+import type { Config } from "../checkpoint/config.js";
+
+export interface RopeTable {
+  /** Radians per position, for each pair of a head. */
+  frequencies: Float32Array;
+  /** Multiplies the rotated queries and keys. */
+  gain: number;
+  /** The context length that the scaling stretches the model to. */
+  maxPositions: number;
+}
+
+interface Unscaled {
+  theta: number;
+  headSize: number;
+  maxPositions: number;
+}
+
+/** Every kind of scaling blends each frequency with the same frequency divided by `factor`. */
+interface Scaling {
+  factor: number;
+  /** The share of the unscaled frequency, before it is clamped to [0, 1]. */
+  kept(frequency: number, pair: number): number;
+  gain?: number;
+  maxPositions?: number;
+}
+
+function linear(config: Config, { maxPositions }: Unscaled): Scaling {
+  const factor = config.positive("factor");
+  return { factor, kept: () => 0, maxPositions: maxPositions * factor };
+}
+
+function llama3(config: Config): Scaling {
+  const original = config.count("original_max_position_embeddings");
+  const low = config.positive("low_freq_factor");
+  const high = config.positive("high_freq_factor");
+  if (high < low) throw config.error("high_freq_factor", "is below low_freq_factor");
+  const turns = (frequency: number): number => (original * frequency) / (2 * Math.PI);
+  return { factor: config.positive("factor"), kept: (frequency) => (turns(frequency) - low) / (high - low || 1e-9) };
+}
+
+function yarn(config: Config, { theta, headSize, maxPositions }: Unscaled): Scaling {
+  const original = config.count("original_max_position_embeddings", maxPositions);
+  const factor = config.positive("factor", maxPositions / original);
+  // The pair that makes so many turns over the original context.
+  const pairOf = (turns: number): number =>
+    (headSize * Math.log(original / (2 * Math.PI * turns))) / (2 * Math.log(theta));
+  const fast = pairOf(config.positive("beta_fast", 32));
+  const slow = pairOf(config.positive("beta_slow", 1));
+  const truncate = config.flag("truncate", true);
+  const low = Math.max(truncate ? Math.floor(fast) : fast, 0);
+  const high = Math.min(truncate ? Math.ceil(slow) : slow, headSize - 1);
+  const magnitude = (weight: number): number => 1 + 0.1 * weight * Math.log(Math.max(factor, 1));
+  const gain =
+    config.has("mscale") && config.has("mscale_all_dim")
+      ? magnitude(config.positive("mscale")) / magnitude(config.positive("mscale_all_dim"))
+      : magnitude(1);
+  return {
+    factor,
+    kept: (_, pair) => 1 - (pair - low) / (high - low || 0.001),
+    gain: config.positive("attention_factor", gain),
+    maxPositions: original * factor,
+  };
+}
+
+const SCALINGS: Record<string, (config: Config, unscaled: Unscaled) => Scaling> = {
+  default: () => ({ factor: 1, kept: () => 1 }),
+  linear,
+  llama3,
+  yarn,
+};
+
+/** transformers 4 writes `rope_theta` and `rope_scaling`; version 5 puts both in `rope_parameters`. */
+export function readRope(config: Config, headSize: number, maxPositions: number): RopeTable {
+  const parameters = config.section("rope_parameters");
+  const section = config.has("rope_scaling") ? config.section("rope_scaling") : parameters;
+  const owners = [section, parameters, config];
+  for (const owner of owners) owner.choice("partial_rotary_factor", [1], 1);
+  const thetaOwner = owners.find((owner) => owner.has("rope_theta")) ?? config;
+  const theta = thetaOwner.positive("rope_theta", 10_000);
+  if (theta <= 1) throw thetaOwner.error("rope_theta", `must be above 1, but is ${theta}`);
+
+  const scale = section.lookUp(section.has("rope_type") ? "rope_type" : "type", SCALINGS, "default");
+  const scaling = scale(section, { theta, headSize, maxPositions });
+  const frequencies = Float32Array.from({ length: headSize / 2 }, (_, pair) => {
+    const frequency = theta ** ((-2 * pair) / headSize);
+    const kept = Math.min(Math.max(scaling.kept(frequency, pair), 0), 1);
+    return frequency * (kept + (1 - kept) / scaling.factor);
+  });
+  const stretched = Math.floor(scaling.maxPositions ?? 0);
+  return { frequencies, gain: scaling.gain ?? 1, maxPositions: Math.max(maxPositions, stretched) };
+}

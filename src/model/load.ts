@@ -1,0 +1,81 @@
+import { readArchitecture } from "../architectures/registry.js";
+import type { Checkpoint } from "../checkpoint/checkpoint.js";
+import { Config } from "../checkpoint/config.js";
+import { DummyCheckpoint } from "../checkpoint/dummy.js";
+import { openCheckpoint } from "../checkpoint/folder.js";
+import { UserError } from "../errors.js";
+import type { Decoder } from "../layers/decoder.js";
+import type { RankGroup, Shard } from "../layers/shard.js";
+import type { NativeDevice } from "../program/addon.js";
+import { DeviceMemory } from "../program/memory.js";
+import type { Tensor } from "../program/ops.js";
+import { DeviceWeights } from "../quant/device-weights.js";
+import type { Format } from "../quant/format.js";
+import { ATTENTION_SCALE_NAMES, describeKvScales } from "../quant/kv-scales.js";
+import { ModuleReader } from "../quant/reader.js";
+import { recognizeFormat } from "../quant/recognize.js";
+import { runTransfers } from "../quant/transfer.js";
+import type { LoadedModel, ModelPlan } from "./api.js";
+import { Programs } from "./programs.js";
+
+function createShard(
+  device: NativeDevice,
+  plan: ModelPlan,
+  group: RankGroup,
+  checkpoint: Checkpoint,
+  format: Format,
+): Shard {
+  const memory = new DeviceMemory(device);
+  const zeroed = new Map<number, Tensor>();
+  return {
+    group,
+    memory,
+    modules: new ModuleReader(checkpoint, format),
+    weights: new DeviceWeights(memory, { dtype: plan.dtype, quantize: plan.quantize && !format.fp8 }),
+    cache: { blockSize: plan.blockSize, fp8: plan.kvCache === "fp8" },
+    zeroedActivations(columns: number): Tensor {
+      const tensor = zeroed.get(columns) ?? memory.zeros(plan.dtype, plan.limits.tokens, columns);
+      zeroed.set(columns, tensor);
+      return tensor;
+    },
+  };
+}
+
+function listNotes(plan: ModelPlan, format: Format, decoder: Decoder): string[] {
+  const notes: string[] = [];
+  if (plan.source.dummy) notes.push("The weights are random, so the output means nothing");
+  if (plan.quantize && !format.fp8) notes.push("Linear layers were quantised to FP8, with a scale for each row");
+  if (plan.kvCache === "fp8") notes.push(describeKvScales(decoder.layers.map(({ attention }) => attention.kvScales)));
+  return notes;
+}
+
+/** Puts one rank's shard on its device. Any fault in the checkpoint's headers or scales shows before a matrix is read. */
+export async function loadModel(
+  device: NativeDevice,
+  plan: ModelPlan,
+  group: RankGroup,
+  onProgress: (fraction: number) => void,
+): Promise<LoadedModel> {
+  const { folder, dummy } = plan.source;
+  const config = new Config(plan.source.config);
+  const architecture = readArchitecture(config);
+  const format = recognizeFormat(config);
+  if (architecture.learnedPositions && plan.maxModelLength > architecture.maxPositions) {
+    throw new UserError(`--max-model-len cannot exceed the model's ${architecture.maxPositions} learned positions`);
+  }
+
+  const checkpoint = dummy || folder === undefined ? new DummyCheckpoint() : await openCheckpoint(folder);
+  try {
+    const shard = createShard(device, plan, group, checkpoint, format);
+    const decoder = architecture.build(shard);
+    checkpoint.refuseUnused([architecture.skipped, ATTENTION_SCALE_NAMES]);
+    const programs = new Programs(device, shard.memory, decoder, plan);
+    programs.reserveScratch();
+    await runTransfers(device, shard.weights.transfers, onProgress);
+    const { blockBytes, weightBytes } = programs;
+    const notes = listNotes(plan, format, decoder);
+    return { blockBytes, weightBytes, notes, prepare: (blockCount) => programs.prepare(blockCount) };
+  } finally {
+    checkpoint.close();
+  }
+}

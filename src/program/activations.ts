@@ -1,0 +1,47 @@
+import type { BufferId, Op, Tensor } from "./ops.js";
+
+/** Until the planner places it, an activation has a buffer of its own, with a negative id. */
+export function isUnplaced(buffer: BufferId): boolean {
+  return buffer < 0;
+}
+
+function operandsOf(op: Op): (Tensor | undefined)[] {
+  switch (op.op) {
+    case "pack":
+      return [];
+    case "embed":
+      return [op.output];
+    case "linear":
+      return [op.input, op.residual, op.output];
+    case "attention":
+      return [op.qkv, op.output];
+    case "selectOutputs":
+    case "allGather":
+      return [op.input, op.output];
+    case "allReduce":
+      return [op.tensor];
+    case "sample":
+      return [op.logits];
+  }
+}
+
+/** One op's view of an activation. */
+export interface Use {
+  /** The op's index. */
+  at: number;
+  view: Tensor;
+}
+
+/** The uses of each unplaced activation in program order: the first is the op that writes it. */
+export function listUses(ops: readonly Op[]): Use[][] {
+  const uses = new Map<BufferId, Use[]>();
+  ops.forEach((op, at) => {
+    for (const view of operandsOf(op)) {
+      if (!view || !isUnplaced(view.buffer)) continue;
+      const earlier = uses.get(view.buffer);
+      if (earlier) earlier.push({ at, view });
+      else uses.set(view.buffer, [{ at, view }]);
+    }
+  });
+  return [...uses.values()];
+}

@@ -1,0 +1,90 @@
+import type { ProgramShape } from "./buckets.js";
+import { fuseStaticQuantization } from "./fuse-quantization.js";
+import type { AttentionOp, DType, EmbedOp, LinearOp, Op, Tensor } from "./ops.js";
+import { MATRIX_ROW_MULTIPLE } from "./ops.js";
+import { denseTensor, roundUp, sliceColumns } from "./tensors.js";
+
+/** The memory that outlives a step. */
+export interface StepState {
+  history: Tensor;
+  /** One for each layer. */
+  caches: readonly Tensor[];
+}
+
+export type LinearArguments = Omit<LinearOp, "op" | "extent" | "output" | "outputScale" | "gated" | "gain"> &
+  Partial<Pick<LinearOp, "extent" | "gated" | "gain">>;
+
+export type AttentionArguments = Omit<AttentionOp, "op" | "cache" | "output" | "outputScale">;
+
+/**
+ * Collects the ops of one forward pass. Every activation is padded to a multiple of 16 columns, as matrices pad their
+ * rows: so rows are aligned in any type, and a linear's output lines up with its residual. No op reads the padding
+ * into a real column.
+ */
+export class Recorder {
+  private readonly ops: Op[] = [];
+  private activationCount = 0;
+
+  constructor(
+    private readonly shape: ProgramShape,
+    private readonly dtype: DType,
+    private readonly state: StepState,
+  ) {}
+
+  embed(op: Omit<EmbedOp, "op" | "history" | "output">): Tensor {
+    const padded = this.activation(this.shape.tokens, op.table.columns);
+    const output = sliceColumns(padded, 0, op.table.columns);
+    this.ops.push({ op: "embed", ...op, history: this.state.history, output });
+    return padded;
+  }
+
+  linear({ extent = "tokens", gated = false, gain = 1, ...op }: LinearArguments, dtype = this.dtype): Tensor {
+    const columns = gated ? op.weight.rows / 2 : op.weight.rows;
+    const output = sliceColumns(this.activation(op.input.rows, columns, dtype), 0, columns);
+    const input = sliceColumns(op.input, 0, op.weight.columns);
+    const quantize = this.shape.quantize ? op.quantize : undefined;
+    this.ops.push({ op: "linear", ...op, extent, gated, gain, input, quantize, output });
+    return output;
+  }
+
+  /** With `into`, the heads land in its last columns, and the result is the whole of it. */
+  attention(layer: number, op: AttentionArguments, into?: Tensor): Tensor {
+    const columns = op.heads * op.headSize;
+    const result = into ? { ...into, rows: this.shape.tokens } : this.activation(this.shape.tokens, columns);
+    const output = sliceColumns(result, into ? into.columns - columns : 0, columns);
+    this.ops.push({ op: "attention", ...op, cache: this.state.caches[layer], output });
+    return result;
+  }
+
+  selectOutputs(input: Tensor): Tensor {
+    const output = this.activation(this.shape.outputs, input.columns);
+    this.ops.push({ op: "selectOutputs", input, output });
+    return output;
+  }
+
+  allReduce(tensor: Tensor, ranks: number): Tensor {
+    if (ranks > 1) this.ops.push({ op: "allReduce", tensor });
+    return tensor;
+  }
+
+  allGather(input: Tensor, ranks: number): Tensor {
+    if (ranks === 1) return input;
+    const output = this.activation(input.rows, input.columns * ranks, input.dtype);
+    this.ops.push({ op: "allGather", input, output });
+    return output;
+  }
+
+  sample(logits: Tensor, vocabulary: number): void {
+    this.ops.push({ op: "sample", logits, vocabulary, history: this.state.history });
+  }
+
+  /** The activations still need a place: see `planArena`. */
+  finish(): Op[] {
+    if (this.shape.quantize) fuseStaticQuantization(this.ops);
+    return this.ops;
+  }
+
+  private activation(rows: number, columns: number, dtype = this.dtype): Tensor {
+    return denseTensor(-++this.activationCount, dtype, rows, roundUp(columns, MATRIX_ROW_MULTIPLE));
+  }
+}

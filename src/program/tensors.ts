@@ -1,0 +1,22 @@
+import type { BufferId, DType, Tensor } from "./ops.js";
+import { DTYPE_BYTES } from "./ops.js";
+
+/** Device buffers start on this boundary, and so does every tensor that shares a buffer with others. */
+export const BUFFER_ALIGNMENT = 256;
+
+export function roundUp(value: number, multiple: number): number {
+  return Math.ceil(value / multiple) * multiple;
+}
+
+/** With no gap between rows. */
+export function denseTensor(buffer: BufferId, dtype: DType, rows: number, columns: number, offset = 0): Tensor {
+  return { buffer, offset, dtype, rows, columns, stride: columns };
+}
+
+export function sliceColumns(tensor: Tensor, start: number, columns: number): Tensor {
+  return { ...tensor, offset: tensor.offset + start * DTYPE_BYTES[tensor.dtype], columns };
+}
+
+export function tensorBytes({ dtype, rows, stride }: Tensor): number {
+  return rows * stride * DTYPE_BYTES[dtype];
+}

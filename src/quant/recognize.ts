@@ -1,0 +1,17 @@
+import type { Config } from "../checkpoint/config.js";
+import { autoFp8 } from "./auto-fp8.js";
+import { blockFp8 } from "./block-fp8.js";
+import { compressedTensors } from "./compressed-tensors.js";
+import type { Format } from "./format.js";
+import { UNQUANTIZED } from "./unquantized.js";
+
+const METHODS: Record<string, (config: Config) => Format> = {
+  fp8: (config) => (config.has("weight_block_size") ? blockFp8(config) : autoFp8(config)),
+  "compressed-tensors": compressedTensors,
+};
+
+export function recognizeFormat(config: Config): Format {
+  if (!config.has("quantization_config")) return UNQUANTIZED;
+  const quantization = config.section("quantization_config");
+  return quantization.lookUp("quant_method", METHODS)(quantization);
+}
