@@ -1,0 +1,62 @@
+import { Command, InvalidArgumentError, Option } from "commander";
+import type { SweepOptions } from "../bench/serve/run.js";
+import { isJsonObject } from "../checkpoint/json.js";
+
+function integerFrom(least: number): (value: string) => number {
+  return (value) => {
+    if (!/^\d+$/.test(value.trim()) || Number(value) < least) {
+      throw new InvalidArgumentError(`Expected a whole number from ${least}.`);
+    }
+    return Number(value);
+  };
+}
+
+function jsonObject(value: string): object {
+  try {
+    const parsed = JSON.parse(value);
+    if (isJsonObject(parsed)) return parsed;
+  } catch {}
+  throw new InvalidArgumentError("Expected a JSON object.");
+}
+
+const count = integerFrom(1);
+
+function serveCommand(): Command {
+  return new Command("serve")
+    .description("time an OpenAI-style server over a sweep of concurrent users")
+    .option("--url <url>", "the server", "http://127.0.0.1:8000")
+    .option("--api-key <key>", "the server's key")
+    .option("--model <name>", "the model to ask for (default: the first that the server lists)")
+    .addOption(
+      new Option("--users <counts>", "numbers of concurrent users, with commas")
+        .argParser((value) => value.split(",").map(count))
+        .default([1, 4, 16, 64, 256], "1,4,16,64,256"),
+    )
+    .option("--input-length <tokens>", "the length of each prompt", count, 128)
+    .option("--output-length <tokens>", "the length of each reply", count, 128)
+    .option("--requests-per-user <count>", "requests that a user sends, one after another, in a repeat", count, 2)
+    .option("--repeats <count>", "timed repeats, of which the median is reported", count, 3)
+    .option("--warm-up <count>", "untimed requests a user, before each number of users", integerFrom(0), 1)
+    .option("--vocabulary <size>", "prompts use random token ids below this", count, 30_000)
+    .option("--extra-body <json>", 'fields to add to each request, such as {"temperature":1}', jsonObject, {})
+    .option("--label <text>", "the run's name in the table and in plots (default: the model)")
+    .option("--json <file>", "save the figures")
+    .option("--svg <file>", "save a plot of latency against throughput")
+    .action(async (options: SweepOptions) => (await import("../bench/serve/run.js")).runSweep(options));
+}
+
+function plotCommand(): Command {
+  return new Command("plot")
+    .description("draw saved runs as the series of one plot")
+    .argument("<runs...>", "files from `bench serve --json`")
+    .requiredOption("--svg <file>", "where to save the plot")
+    .option("--title <text>", "the plot's heading")
+    .action(async (runs: string[], options) => (await import("../bench/serve/run.js")).plotSweeps(runs, options));
+}
+
+export function benchCommand(): Command {
+  return new Command("bench")
+    .description("measure a server or the kernels")
+    .addCommand(serveCommand())
+    .addCommand(plotCommand());
+}
