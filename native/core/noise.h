@@ -19,10 +19,12 @@ class Noise {
   }
 
   // Gumbel noise. Winners come from small `uniform`, where a float is finest.
-  OCTAVO_SHARED float operator()(int token) const {
+  OCTAVO_SHARED float operator()(int token) const { return -logf(-log1pf(-uniform(token))); }
+
+  // The noise is below -log(uniform), which rules most tokens out with no logarithm.
+  OCTAVO_SHARED float uniform(int token) const {
     const auto bits = static_cast<uint32_t>(mix(key_ + kGolden * static_cast<uint64_t>(token + 1)) >> 32);
-    const float uniform = fminf((static_cast<float>(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
-    return -logf(-log1pf(-uniform));
+    return fminf((static_cast<float>(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
   }
 
  private:

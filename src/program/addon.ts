@@ -93,8 +93,11 @@ export interface Addon {
   groupStateBytes: number;
   probeCuda(): CudaProbe;
   createNcclId(library: string): Uint8Array;
+  /** Ends the process at once. `process.exit` would wait for a worker that is stuck in a native call. */
+  exitProcess(code: number): never;
 }
 
+/** OCTAVO_ADDON is the absolute path of another build, such as one with sanitizers. */
 export function loadAddon(): Addon {
-  return createRequire(import.meta.url)("../../build/octavo.node");
+  return createRequire(import.meta.url)(process.env.OCTAVO_ADDON ?? "../../build/octavo.node");
 }

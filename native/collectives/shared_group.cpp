@@ -1,0 +1,43 @@
+#include "collectives/shared_group.h"
+
+#include <cstring>
+#include <stdexcept>
+
+#include "cpu/spin.h"
+
+namespace octavo {
+
+// The state is a count of arrivals, then two sets of slots. Rounds alternate between the sets, so a rank can fill
+// one while a slower rank still reads the other.
+constexpr size_t kCounterBytes = 2 * kCacheLine;
+constexpr std::chrono::microseconds kNap{50};
+
+SharedGroup::SharedGroup(const DeviceOptions& options)
+    : options_(options), capacity_((kStateBytes - kCounterBytes) / 2 / size() / kCacheLine * kCacheLine) {
+  if (capacity_ == 0) throw std::invalid_argument("the group has too many ranks");
+  if (size() > 1) meet();
+}
+
+char* SharedGroup::slot(int rank) const {
+  return static_cast<char*>(options_.group.state) + kCounterBytes + (round_ % 2 * size() + rank) * capacity_;
+}
+
+void SharedGroup::exchange(const void* data, size_t bytes) {
+  ++round_;
+  std::memcpy(slot(options_.group.rank), data, bytes);
+  meet();
+}
+
+void SharedGroup::meet() {
+  auto& arrivals = *static_cast<std::atomic<uint64_t>*>(options_.group.state);
+  const uint64_t everyone = (round_ + 1) * size();
+  arrivals.fetch_add(1, std::memory_order_release);
+  const auto met = [&] { return arrivals.load(std::memory_order_acquire) >= everyone; };
+  if (spinUntil(met)) return;
+  while (!met()) {
+    if (options_.aborted()) throw std::runtime_error("aborted while waiting for the other ranks");
+    std::this_thread::sleep_for(kNap);
+  }
+}
+
+}  // namespace octavo

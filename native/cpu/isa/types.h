@@ -1,0 +1,36 @@
+// An instruction set's header gives the kernels, in its own namespace:
+//   kLanes         floats in a register
+//   kAccumulators  registers that a product may keep sums in
+//   multiplyAdd    a · b + c
+//   widenHalves    f16 bits to floats
+//   PairMath       if it can multiply bf16 without widening it (see FloatMath in kernels/product.h)
+// Everything else is written once, on the compiler's vector types.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+namespace octavo::cpu {
+
+enum class Bf16 : uint16_t {};
+enum class F16 : uint16_t {};
+enum class F8 : uint8_t {};
+
+template <typename T, int Lanes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * Lanes)));
+};
+template <typename T, int Lanes>
+using Vector = typename VectorOf<T, Lanes>::Type;
+
+// A product moves along its depth in steps of this many values.
+constexpr int kStepDepth = 4;
+
+template <typename T>
+[[gnu::always_inline]] inline T loadUnaligned(const void* source) {
+  T value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+}  // namespace octavo::cpu

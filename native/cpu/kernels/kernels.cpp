@@ -1,0 +1,13 @@
+#include "cpu/kernels/kernels.h"
+
+#include "cpu/kernels/layout.h"
+
+namespace octavo::cpu::OCTAVO_ISA {
+
+static Kernel compileAny(const Op& op, Workspace& workspace) {
+  return std::visit([&](const auto& specific) { return compile(specific, workspace); }, op);
+}
+
+const KernelSet kKernels{matrixBytes, compileAny};
+
+}  // namespace octavo::cpu::OCTAVO_ISA

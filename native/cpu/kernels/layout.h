@@ -1,0 +1,52 @@
+// Weights, keys and values are stored as panels: kLanes rows, one to a lane, so that a product needs no sum across
+// lanes. A panel is a run of steps, each holding kStepDepth columns of all its rows.
+#pragma once
+
+#include "cpu/kernels/convert.h"
+
+namespace octavo::cpu::OCTAVO_ISA {
+
+constexpr int kStepElements = kStepDepth * kLanes;
+// A product works on a strip of panels at once.
+constexpr int kStripPanels = 4;
+constexpr int kStripRows = kStripPanels * kLanes;
+constexpr int kStripStepElements = kStripPanels * kStepElements;
+
+// A step is stored column after column, except that bf16 keeps each lane's neighbouring columns together.
+template <typename T>
+constexpr int indexInStep(unsigned lane, unsigned column) {
+  return std::is_same_v<T, Bf16> ? (column / 2 * kLanes + lane) * 2 + column % 2 : column * kLanes + lane;
+}
+
+// Calls visit(column, element) along one lane of a panel whose steps are `stepStride` elements apart.
+template <typename T, typename Visit>
+void forEachInLane(T* panel, size_t stepStride, int lane, unsigned begin, unsigned end, Visit visit) {
+  const auto single = [&](unsigned column) {
+    visit(column, panel[column / kStepDepth * stepStride + indexInStep<T>(lane, column % kStepDepth)]);
+  };
+  unsigned column = begin;
+  for (; column < end && column % kStepDepth != 0; ++column) single(column);
+  for (T* step = panel + column / kStepDepth * stepStride; column + kStepDepth <= end; step += stepStride) {
+    for (int part = 0; part < kStepDepth; ++part) visit(column++, step[indexInStep<T>(lane, part)]);
+  }
+  for (; column < end; ++column) single(column);
+}
+
+// A matrix is a run of strips, the last padded with zeros. The panels of a strip take turns step by step, so that a
+// linear reads its weights as one stream.
+inline size_t matrixBytes(DType dtype, int rows, int columns) {
+  return static_cast<size_t>(roundUp(rows, kStripRows)) * columns * bytesOf(dtype);
+}
+
+template <typename T>
+T* stripOf(const Matrix& matrix, int strip) {
+  return static_cast<T*>(matrix.data) + static_cast<size_t>(strip) * kStripRows * matrix.columns;
+}
+
+template <typename T, typename Visit>
+void forEachInRow(const Matrix& matrix, int row, int begin, int end, Visit visit) {
+  T* panel = stripOf<T>(matrix, row / kStripRows) + row % kStripRows / kLanes * kStepElements;
+  forEachInLane(panel, kStripStepElements, row % kLanes, begin, end, visit);
+}
+
+}  // namespace octavo::cpu::OCTAVO_ISA

@@ -1,0 +1,192 @@
+// A task multiplies a block of input rows by one strip of the weights, a span of columns at a time. Spans start at
+// the same columns for any number of rows, so each row's sums are always formed in the same order.
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/product.h"
+#include "cpu/kernels/rows.h"
+
+namespace octavo::cpu::OCTAVO_ISA {
+namespace {
+
+// A decoded span stays in L1, and a block of input rows in L2.
+constexpr int kSpanColumns = 2 * kScaleColumns;
+constexpr int kBlockRows = 32 * kTileRows;
+
+Floats timesSigmoid(Floats x, Floats argument) { return x / (1.f + exponential(-argument)); }
+
+Floats activate(Activation activation, Floats x) {
+  switch (activation) {
+    case Activation::none:
+      break;
+    case Activation::silu:
+      return timesSigmoid(x, x);
+    case Activation::geluTanh:
+      return timesSigmoid(x, static_cast<float>(M_2_SQRTPI * M_SQRT2) * (x + 0.044715f * x * x * x));
+    case Activation::gelu:
+      for (int lane = 0; lane < kLanes; ++lane) x[lane] *= 0.5f * std::erfc(x[lane] * static_cast<float>(-M_SQRT1_2));
+      break;
+    case Activation::relu:
+      return larger(x, Floats{});
+  }
+  return x;
+}
+
+// Reads a vector's worth of the runs of kRowGroup values that alternate with other runs.
+Floats loadAlternateRuns(const float* source) {
+  if constexpr (kLanes > kRowGroup) return kLaneIndex < kRowGroup ? load(source) : load(source + kRowGroup);
+  return load(source);
+}
+
+// Turns the sums of a strip into outputs.
+template <typename Output>
+void finishStrip(const LinearOp& op, int strip, int firstRow, int rows, const float* sums) {
+  const int weightRows = std::min(kStripRows, op.weight.rows - strip * kStripRows);
+  alignas(Floats) float bias[kStripRows] = {};
+  if (op.bias) std::copy_n(op.bias.row<float>(0) + strip * kStripRows, weightRows, bias);
+  const int width = op.gated ? weightRows / 2 : weightRows;
+  const int firstColumn = strip * (op.gated ? kStripRows / 2 : kStripRows);
+  for (int row = firstRow; row < firstRow + rows; ++row, sums += kStripRows) {
+    for (int i = 0; i < width; i += kLanes) {
+      Floats values;
+      if (op.gated) {
+        const int gate = i + i / kRowGroup * kRowGroup, up = gate + kRowGroup;
+        values = activate(op.activation, loadAlternateRuns(sums + gate) + loadAlternateRuns(bias + gate)) *
+                 (loadAlternateRuns(sums + up) + loadAlternateRuns(bias + up));
+      } else {
+        values = activate(op.activation, load(sums + i) + load(bias + i));
+      }
+      values *= op.gain;
+      if (op.residual) values += loadSome(op.residual.row<Output>(row) + firstColumn + i, width - i);
+      storeSome(op.output.row<Output>(row) + firstColumn + i, values, width - i);
+    }
+  }
+}
+
+// The scales of each panel of a strip, for the span that starts at `column`.
+void loadScales(const LinearOp& op, int strip, int column, float gain, Floats* scales) {
+  for (int panel = 0; panel < kStripPanels; ++panel) {
+    const int row = strip * kStripRows + panel * kLanes;
+    if (op.scales.granularity == WeightScales::none || row >= op.weight.rows) {
+      scales[panel] = splat(gain);
+    } else if (op.scales.granularity == WeightScales::row) {
+      scales[panel] = load(op.scales.values.row<float>(0) + row) * gain;
+    } else {
+      const auto scaleOf = [&](int lane) {
+        return splat(op.scales.values.row<float>((row + lane) / kRowGroup)[column / kScaleColumns] * gain);
+      };
+      scales[panel] = kLaneIndex < kRowGroup ? scaleOf(0) : scaleOf(kLanes - 1);
+    }
+  }
+}
+
+template <typename Math, typename Stored>
+class Linear {
+ public:
+  Linear(const LinearOp& op, Workspace& workspace) : op_(op), workspace_(workspace) {
+    workspace.local.reserve(std::max(sizeof(Scratch), paddedToLanes(op.weight.columns) * sizeof(float)));
+    if (preparesInput()) workspace.shared.reserve(sizeof(Input) * op.input.rows * preparedStride());
+  }
+
+  void operator()(const Step& step) const {
+    const int rows = step.rowsOf(op_.extent);
+    const Tensor input = preparesInput() ? prepareInput(rows) : op_.input;
+    const int strips = ceilDivide(op_.weight.rows, kStripRows);
+    const int blocks = ceilDivide(rows, kBlockRows);
+    workspace_.pool.forEach(blocks * strips, [&](int task, int thread) {
+      const int blockRows = roundUp(ceilDivide(rows, blocks), kTileRows);
+      const int firstRow = task / strips * blockRows;
+      runTask(input, task % strips, firstRow, std::min(blockRows, rows - firstRow),
+              *workspace_.local.as<Scratch>(thread));
+    });
+  }
+
+ private:
+  using Input = typename Math::Input;
+
+  struct Scratch {
+    float sums[kBlockRows * kStripRows];
+    Input decoded[kSpanColumns * kStripRows];
+  };
+
+  bool preparesInput() const { return op_.norm.kind != Norm::none || op_.input.dtype != kDTypeOf<Input>; }
+  // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
+  int preparedStride() const {
+    constexpr int kLine = kCacheLine / sizeof(Input);
+    return (ceilDivide(op_.weight.columns, kLine) | 1) * kLine;
+  }
+
+  Tensor prepareInput(int rows) const {
+    const int columns = op_.weight.columns;
+    const Tensor prepared{workspace_.shared.as<void>(), kDTypeOf<Input>, rows, columns, preparedStride()};
+    forEachRow(workspace_, rows, [&](int row, int thread) {
+      float* values = workspace_.local.as<float>(thread);
+      widenRow(op_.input.dtype, addressOf(op_.input, row), values, columns);
+      normalizeRow(values, columns, op_.norm);
+      narrowRow(prepared.dtype, values, prepared.row<Input>(row), columns);
+    });
+    return prepared;
+  }
+
+  static void decodeSpan(const Stored* weights, int depth, Input* decoded) {
+    for (int step = 0; step < depth * kStripRows; step += kStepElements) {
+      constexpr int kParts = kStepDepth / Math::kDepth;
+      typename Math::Operand parts[kParts];
+      for (int part = 0; part < kParts; ++part) parts[part] = Math::decode(weights + step, part);
+      for (int part = 0; part < kParts; ++part)
+        reinterpret_cast<typename Math::Operand*>(decoded + step)[part] = parts[part];
+    }
+  }
+
+  template <typename T>
+  static void multiplySpan(Product product, const T* span) {
+    const void* panels[kStripPanels];
+    for (int panel = 0; panel < kStripPanels; ++panel) panels[panel] = span + panel * kStepElements;
+    product.panels = panels;
+    multiply<Math, T>(product);
+  }
+
+  void runTask(const Tensor& input, int strip, int firstRow, int rows, Scratch& scratch) const {
+    const bool blockScales = op_.scales.granularity == WeightScales::block;
+    const int spanColumns = blockScales ? kScaleColumns : kSpanColumns;
+    const Stored* weights = stripOf<Stored>(op_.weight, strip);
+    Floats scales[kStripPanels];
+    for (int column = 0; column < op_.weight.columns; column += spanColumns) {
+      if (blockScales || column == 0) loadScales(op_, strip, column, kDecodeGain<Math, Stored>, scales);
+      const int depth = std::min(spanColumns, op_.weight.columns - column);
+      const Stored* span = weights + static_cast<size_t>(column) * kStripRows;
+      const Product product{.pieceDepth = depth,
+                            .depth = depth,
+                            .stepStride = kStripStepElements,
+                            .input = input.row<Input>(firstRow) + column,
+                            .inputStride = static_cast<size_t>(input.stride),
+                            .rows = rows,
+                            .scales = scales,
+                            .sums = scratch.sums,
+                            .sumStride = kStripRows,
+                            .adds = column > 0,
+                            .ahead = span + spanColumns * kStripRows,
+                            .aheadBytes = static_cast<int>(depth * kStripRows * sizeof(Stored))};
+      // One tile decodes its weights in registers. More tiles share one decoding.
+      if (std::is_same_v<Stored, Input> || rows <= kTileRows) {
+        multiplySpan(product, span);
+      } else {
+        decodeSpan(span, depth, scratch.decoded);
+        multiplySpan(product, scratch.decoded);
+      }
+    }
+    const auto finish = op_.output.dtype == DType::bf16 ? finishStrip<Bf16> : finishStrip<float>;
+    finish(op_, strip, firstRow, rows, scratch.sums);
+  }
+
+  LinearOp op_;
+  Workspace& workspace_;
+};
+
+}  // namespace
+
+Kernel compile(const LinearOp& op, Workspace& workspace) {
+  return withMath(op.input.dtype, op.weight.dtype, [&]<typename Math, typename Stored>(Math, Stored) {
+    return Kernel(Linear<Math, Stored>(op, workspace));
+  });
+}
+
+}  // namespace octavo::cpu::OCTAVO_ISA
