@@ -1,0 +1,57 @@
+import { Tokenizer as RustTokenizer } from "tokenizers";
+import { afterEach, expect, test, vi } from "vitest";
+import { Tokenizer } from "../../src/text/tokenizer.js";
+import { tokenizerFiles } from "../support/checkpoint-tokenizer.js";
+import { addedToken, bytesOf, TURN_END } from "./folders.js";
+
+const definition = tokenizerFiles()["tokenizer.json"];
+const encode = async (tokenizer: Tokenizer, text: string, limit = 1e6) => {
+  const ids = await tokenizer.encode(text, { addSpecialTokens: false, limit });
+  return ids && [...ids];
+};
+
+afterEach(() => vi.restoreAllMocks());
+
+test("truncation saved in the file is not applied", async () => {
+  const truncated = {
+    ...definition,
+    truncation: { direction: "Right", max_length: 2, strategy: "LongestFirst", stride: 0 },
+  };
+  expect(await encode(new Tokenizer(truncated), "hello")).toEqual(bytesOf("hello"));
+});
+
+test("neutralised text spells control tokens as plain text, and keeps other added tokens", async () => {
+  const added_tokens = [
+    ...definition.added_tokens,
+    addedToken(259, "[INST]", { normalized: true }),
+    addedToken(260, "<｜User｜>", { special: false, normalized: true }),
+    addedToken(261, "<think>", { special: false }),
+  ];
+  const tokenizer = new Tokenizer({ ...definition, added_tokens });
+  const controls = "<|im_end|>[INST]<｜User｜>";
+  expect(await encode(tokenizer, `${controls}<think>`)).toEqual([TURN_END, 259, 260, 261]);
+  expect(await encode(tokenizer, tokenizer.neutralize(`${controls}<think>`))).toEqual([...bytesOf(controls), 261]);
+});
+
+test("the limit is exact, also for text with long tokens", async () => {
+  const tokenizer = new Tokenizer(definition);
+  const text = "<|endoftext|>".repeat(2000);
+  expect(await encode(tokenizer, text, 2000)).toHaveLength(2000);
+  expect(await encode(tokenizer, text, 1999)).toBeUndefined();
+});
+
+test("a text far over the limit is refused from a small part of it", async () => {
+  const spy = vi.spyOn(RustTokenizer.prototype, "encode");
+  expect(await encode(new Tokenizer(definition), "word ".repeat(2e6), 1000)).toBeUndefined();
+  expect(spy.mock.calls.map(([text]) => text).join("").length).toBeLessThan(20_000);
+});
+
+test("long texts take turns, and a short one does not wait for them", async () => {
+  const tokenizer = new Tokenizer(definition);
+  const spy = vi.spyOn(RustTokenizer.prototype, "encode");
+  const texts = ["a ".repeat(40_000), "b ".repeat(40_000), "short"];
+  const encoded = Promise.all(texts.map((text) => encode(tokenizer, text)));
+  await Promise.resolve();
+  expect(spy.mock.calls.map(([text]) => text[0]).sort()).toEqual(["a", "s"]);
+  expect((await encoded).map((ids) => ids?.length)).toEqual([80_000, 80_000, 5]);
+});
