@@ -1,45 +1,18 @@
 import { readArchitecture } from "../architectures/registry.js";
-import type { Checkpoint } from "../checkpoint/checkpoint.js";
 import { Config } from "../checkpoint/config.js";
 import { DummyCheckpoint } from "../checkpoint/dummy.js";
 import { openCheckpoint } from "../checkpoint/folder.js";
 import { UserError } from "../errors.js";
 import type { Decoder } from "../layers/decoder.js";
-import type { RankGroup, Shard } from "../layers/shard.js";
+import type { RankGroup } from "../layers/shard.js";
 import type { NativeDevice } from "../program/addon.js";
-import { DeviceMemory } from "../program/memory.js";
-import type { Tensor } from "../program/ops.js";
-import { DeviceWeights } from "../quant/device-weights.js";
 import type { Format } from "../quant/format.js";
 import { ATTENTION_SCALE_NAMES, describeKvScales } from "../quant/kv-scales.js";
-import { ModuleReader } from "../quant/reader.js";
 import { recognizeFormat } from "../quant/recognize.js";
 import { runTransfers } from "../quant/transfer.js";
 import type { LoadedModel, ModelPlan } from "./api.js";
 import { Programs } from "./programs.js";
-
-function createShard(
-  device: NativeDevice,
-  plan: ModelPlan,
-  group: RankGroup,
-  checkpoint: Checkpoint,
-  format: Format,
-): Shard {
-  const memory = new DeviceMemory(device);
-  const zeroed = new Map<number, Tensor>();
-  return {
-    group,
-    memory,
-    modules: new ModuleReader(checkpoint, format),
-    weights: new DeviceWeights(memory, { dtype: plan.dtype, quantize: plan.quantize && !format.fp8 }),
-    cache: { blockSize: plan.blockSize, fp8: plan.kvCache === "fp8" },
-    zeroedActivations(columns: number): Tensor {
-      const tensor = zeroed.get(columns) ?? memory.zeros(plan.dtype, plan.limits.tokens, columns);
-      zeroed.set(columns, tensor);
-      return tensor;
-    },
-  };
-}
+import { createShard } from "./shard.js";
 
 function listNotes(plan: ModelPlan, format: Format, decoder: Decoder): string[] {
   const notes: string[] = [];

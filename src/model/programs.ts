@@ -36,10 +36,11 @@ export class Programs {
     );
     this.blockBytes = this.caches.reduce((sum, cache) => sum + tensorBytes(cache), 0);
 
-    const state = { history: memory.zeros("i32", plan.limits.sequences, plan.maxModelLength), caches: this.caches };
+    // An output on a sequence's last possible row refers to the token after it.
+    const history = memory.zeros("i32", plan.limits.sequences, plan.maxModelLength + 1);
     this.shapes = listProgramShapes(device.traits(), plan.limits, plan.eager);
     this.recordings = this.shapes.map((shape) => {
-      const recorder = new Recorder(shape, plan.dtype, state);
+      const recorder = new Recorder(shape, plan.dtype, { history, caches: this.caches });
       decoder.forward(recorder);
       return recorder.finish();
     });

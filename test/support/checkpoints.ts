@@ -154,6 +154,11 @@ export function seededRandom(seed: number) {
   };
 }
 
+export function randomTokens(count: number, seed: number) {
+  const random = seededRandom(seed);
+  return Array.from({ length: count }, () => Math.floor(random() * 256));
+}
+
 function randomValues(random: () => number, kind: Module["kind"] | "bias", shape: number[]) {
   const [rows, columns = 1] = shape;
   const mean = kind === "norm" ? 1 : 0;

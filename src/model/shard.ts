@@ -1,0 +1,32 @@
+import type { Checkpoint } from "../checkpoint/checkpoint.js";
+import type { RankGroup, Shard } from "../layers/shard.js";
+import type { NativeDevice } from "../program/addon.js";
+import { DeviceMemory } from "../program/memory.js";
+import type { Tensor } from "../program/ops.js";
+import { DeviceWeights } from "../quant/device-weights.js";
+import type { Format } from "../quant/format.js";
+import { ModuleReader } from "../quant/reader.js";
+import type { ModelPlan } from "./api.js";
+
+export function createShard(
+  device: NativeDevice,
+  plan: ModelPlan,
+  group: RankGroup,
+  checkpoint: Checkpoint,
+  format: Format,
+): Shard {
+  const memory = new DeviceMemory(device);
+  const zeroed = new Map<number, Tensor>();
+  return {
+    group,
+    memory,
+    modules: new ModuleReader(checkpoint, format),
+    weights: new DeviceWeights(memory, { dtype: plan.dtype, quantize: plan.quantize && !format.fp8 }),
+    cache: { blockSize: plan.blockSize, fp8: plan.kvCache === "fp8" },
+    zeroedActivations(columns: number): Tensor {
+      const tensor = zeroed.get(columns) ?? memory.zeros(plan.dtype, plan.limits.tokens, columns);
+      zeroed.set(columns, tensor);
+      return tensor;
+    },
+  };
+}

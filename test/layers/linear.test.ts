@@ -1,0 +1,3 @@
+import { testRowParallelBias } from "./row-parallel-bias.js";
+
+testRowParallelBias("cpu");

@@ -1,0 +1,49 @@
+/** Runs a model on CPU ranks with no engine or server round it, which makes a comparison take milliseconds. */
+
+import { Piscina } from "piscina";
+import { afterAll } from "vitest";
+import type { ModelPlan, ModelSource } from "../../src/model/api.js";
+import { loadAddon } from "../../src/program/addon.js";
+import { HEADER_WORDS, Header, SEQUENCE_WORDS, SequenceField } from "../../src/program/step-layout.js";
+import { testPlan } from "./listing-device.js";
+
+const BLOCKS = [5, 2, 7, 0, 3, 6, 1, 4];
+
+/** Rows `start` to `end` of one sequence, each scoring the token after it. */
+export function scoringStep(tokens: number[], start: number, end: number) {
+  const rows = Array.from({ length: end - start }, (_, row) => row);
+  const words = new Array(HEADER_WORDS + SEQUENCE_WORDS).fill(0);
+  const append = (list: number[]) => words.push(...list) - list.length;
+  const field = (name: keyof typeof SequenceField) => HEADER_WORDS + SequenceField[name];
+  words[Header.tokens] = words[Header.outputs] = words[field("rowCount")] = rows.length;
+  words[Header.sequences] = 1;
+  words[Header.rowSequences] = append(rows.map(() => 0));
+  words[Header.outputRecords] = append(rows.flatMap((row) => [row, 0, 0]));
+  words[field("position")] = start;
+  words[field("blocks")] = append(BLOCKS);
+  words[field("newTokens")] = append(tokens);
+  words[field("newTokenCount")] = words[field("promptLength")] = tokens.length;
+  words[Header.words] = words.length;
+  return Int32Array.from(words);
+}
+
+/** Gives a function that returns, for each rank, the logprob of every token after the first. */
+export function modelRanks(most: number) {
+  const filename = new URL("./model-rank.js", import.meta.url).href;
+  const pool = new Piscina({ filename, minThreads: most, maxThreads: most });
+  afterAll(() => pool.destroy());
+  return (source: ModelSource, tokens: number[], size: number, changes?: Partial<ModelPlan>): Promise<number[][]> => {
+    const rows = tokens.length - 1;
+    const cuts = [0, 5, rows - 1, rows];
+    const shared = {
+      plan: testPlan(source, changes),
+      abort: new Int32Array(new SharedArrayBuffer(4)),
+      blockCount: BLOCKS.length,
+      steps: cuts.slice(1).map((end, index) => scoringStep(tokens, cuts[index], end)),
+    };
+    const state = new Uint8Array(new SharedArrayBuffer(loadAddon().groupStateBytes));
+    return Promise.all(
+      Array.from({ length: size }, (_, rank) => pool.run({ ...shared, group: { rank, size, state } })),
+    );
+  };
+}
