@@ -1,4 +1,5 @@
 import { createRequire } from "node:module";
+import { fileURLToPath } from "node:url";
 import type { BufferId, DType, Op } from "./ops.js";
 import type { StepLimits } from "./step-layout.js";
 
@@ -98,6 +99,10 @@ export interface Addon {
 }
 
 /** OCTAVO_ADDON is the absolute path of another build, such as one with sanitizers. */
+export function addonPath(): string {
+  return process.env.OCTAVO_ADDON ?? fileURLToPath(new URL("../../build/octavo.node", import.meta.url));
+}
+
 export function loadAddon(): Addon {
-  return createRequire(import.meta.url)(process.env.OCTAVO_ADDON ?? "../../build/octavo.node");
+  return createRequire(import.meta.url)(addonPath());
 }

@@ -5,7 +5,7 @@ import { createInterface } from "node:readline";
 import { fileURLToPath } from "node:url";
 import { UserError } from "../errors.js";
 
-const SOURCE_FOLDER = fileURLToPath(new URL("../../native", import.meta.url));
+export const SOURCE_FOLDER = fileURLToPath(new URL("../../native", import.meta.url));
 const TOOLS_HINT =
   "On Debian or Ubuntu, `apt-get install cmake g++ make` installs what the addon needs; " +
   "on Fedora, `dnf install cmake gcc-c++ make`.";
