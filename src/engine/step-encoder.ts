@@ -1,0 +1,68 @@
+import {
+  HEADER_WORDS,
+  Header,
+  OUTPUT_WORDS,
+  OutputField,
+  SEQUENCE_WORDS,
+  SequenceField,
+} from "../program/step-layout.js";
+import type { Batch, Chunk } from "./batch.js";
+
+function topCountAt({ sequence, position, rows, draws }: Chunk, row: number): number {
+  if (draws && row === rows - 1) return sequence.request.logprobs ?? -1;
+  return position + row >= sequence.scored ? (sequence.request.promptLogprobs ?? -1) : -1;
+}
+
+/** Lays a batch out as step-layout.ts describes, at the start of `step`, and returns that part. */
+export function encodeStep(batch: Batch, step: Int32Array): Int32Array {
+  const { chunks } = batch;
+  const rowSequences = HEADER_WORDS + chunks.length * SEQUENCE_WORDS;
+  let output = rowSequences + batch.tokens;
+  let list = output + batch.outputs * OUTPUT_WORDS;
+  step[Header.words] = batch.words;
+  step[Header.tokens] = batch.tokens;
+  step[Header.sequences] = chunks.length;
+  step[Header.outputs] = batch.outputs;
+  step[Header.rowSequences] = rowSequences;
+  step[Header.outputRecords] = output;
+
+  let firstRow = 0;
+  for (let index = 0; index < chunks.length; index++) {
+    const chunk = chunks[index];
+    const { sequence, rows, blockCount, newTokens, biases } = chunk;
+    const { blocks, sampling } = sequence;
+    const record = HEADER_WORDS + index * SEQUENCE_WORDS;
+    step.set(sampling.record, record);
+    step[record + SequenceField.slot] = sequence.slot;
+    step[record + SequenceField.firstRow] = firstRow;
+    step[record + SequenceField.rowCount] = rows;
+    step[record + SequenceField.position] = chunk.position;
+
+    step[record + SequenceField.blocks] = list;
+    for (let block = 0; block < blockCount; block++) step[list++] = blocks[block];
+
+    step[record + SequenceField.newTokens] = list;
+    step[record + SequenceField.newTokenCount] = newTokens;
+    if (newTokens > 0) step.set(sequence.tokens.subarray(0, newTokens), list);
+    list += newTokens;
+
+    step[record + SequenceField.biases] = list;
+    step[record + SequenceField.biasCount] = biases.length / 2;
+    if (biases.length > 0) step.set(biases, list);
+    list += biases.length;
+
+    step[record + SequenceField.allowed] = list;
+    step[record + SequenceField.allowedCount] = sampling.allowed.length;
+    if (sampling.allowed.length > 0) step.set(sampling.allowed, list);
+    list += sampling.allowed.length;
+
+    for (let row = 0; row < rows; row++) step[rowSequences + firstRow + row] = index;
+    for (let row = rows - chunk.outputs; row < rows; row++, output += OUTPUT_WORDS) {
+      step[output + OutputField.row] = firstRow + row;
+      step[output + OutputField.draws] = chunk.draws && row === rows - 1 ? 1 : 0;
+      step[output + OutputField.topCount] = topCountAt(chunk, row);
+    }
+    firstRow += rows;
+  }
+  return step.subarray(0, batch.words);
+}
