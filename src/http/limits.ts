@@ -5,6 +5,8 @@ export const LIMITS = {
   /** Strings, objects and arrays in one body: each costs the parser far more than its few bytes suggest. */
   bodyValues: 200_000,
   messages: 4096,
+  /** In each of documents and chat_template_kwargs, which the template engine copies value by value. */
+  templateValues: 10_000,
   prompts: 2048,
   choices: 128,
   /** Prompts times n. */

@@ -1,5 +1,6 @@
 import { type Encoding, Tokenizer as RustTokenizer } from "tokenizers";
 import { UserError } from "../errors.js";
+import { PromptError } from "./errors.js";
 import { byteLevelBytes, type Spelling, sentencePieceBytes, Vocabulary } from "./vocabulary.js";
 
 interface AddedToken {
@@ -42,6 +43,12 @@ const LONG_TEXT = 65_536;
 const PROBE_CHARACTERS_PER_TOKEN = 6;
 /** Cutting a text changes its last word's tokens, by far fewer than this. */
 const PROBE_SLACK_TOKENS = 256;
+/**
+ * The splitting regexes backtrack over a run of spaces or letters. After ten million retries Oniguruma fails, and the
+ * binding then aborts the process. So every stretch this long must hold both white space and something else.
+ */
+const LONGEST_RUN = 2 ** 18;
+const NOT_BLANK = new RegExp(`[^\\p{White_Space}\u180e${SPLITTER}]`, "u");
 
 export class Tokenizer {
   readonly vocabulary: Vocabulary;
@@ -95,6 +102,7 @@ export class Tokenizer {
   #encode(text: string, addSpecialTokens: boolean): Promise<Encoding> {
     const encode = (): Promise<Encoding> => this.#rust.encode(text, null, { addSpecialTokens });
     if (text.length < LONG_TEXT) return encode();
+    refuseLongRuns(text);
     const turn = this.#longTexts.then(encode);
     this.#longTexts = Promise.allSettled([turn]).then(() => undefined);
     return turn;
@@ -115,6 +123,15 @@ export class Tokenizer {
       return { bytes: addedToken ? Buffer.from(name) : byteLevelBytes(name), special };
     };
     return new Vocabulary(spell, steps.some(stripsFirstSpace));
+  }
+}
+
+function refuseLongRuns(text: string): void {
+  for (let end = LONGEST_RUN; end <= text.length; end += LONGEST_RUN) {
+    const stretch = text.slice(end - LONGEST_RUN, end);
+    if (!/\p{White_Space}/u.test(stretch) || !NOT_BLANK.test(stretch)) {
+      throw new PromptError(`The text has ${LONGEST_RUN} characters in a row with no white space, or nothing else.`);
+    }
   }
 }
 

@@ -68,6 +68,7 @@ const BAD_FIELDS: Record<string, [Record<string, unknown>, string?][]> = {
     [{ tool_choice: "required" }],
     [{ response_format: { type: "json_object" } }],
     [{ chat_template: "{{ 1 }}" }],
+    [{ chat_template_kwargs: { a: many(101, many(100, 1)) } }],
     [{ top_logprobs: 2 }],
     [{ max_completion_tokens: 512 }],
     [{ continue_final_message: true, add_generation_prompt: true }],

@@ -55,3 +55,8 @@ test("long texts take turns, and a short one does not wait for them", async () =
   expect(spy.mock.calls.map(([text]) => text[0]).sort()).toEqual(["a", "s"]);
   expect((await encoded).map((ids) => ids?.length)).toEqual([80_000, 80_000, 5]);
 });
+
+test.each([" ", "A", " \ufdd0\ufdef"])("a run of %j that could abort the regex engine is refused", async (unit) => {
+  const text = `a ${unit.repeat(2 ** 19)}`;
+  await expect(encode(new Tokenizer(definition), text, 1e7)).rejects.toThrow(/262144 characters in a row/);
+});

@@ -1,3 +1,4 @@
+import type { Conversation } from "../../text/chat-template.js";
 import { PromptError } from "../../text/errors.js";
 import { ApiError, badField } from "../errors.js";
 import type { Exchange } from "../exchange.js";
@@ -66,18 +67,20 @@ export async function encodePrompt(
     checkTokens(source, service.engine.info.vocabularySize, field);
     return new Int32Array(source);
   }
-  const { tokenizer, chatTemplate } = service.text;
+  const { tokenizer } = service.text;
   if (!tokenizer) throw badField(field, "cannot be text, because the model has no tokenizer.json; send token ids");
-  if (typeof source === "string") return tokenizer.encode(source, { addSpecialTokens, limit });
-  if (!chatTemplate) {
-    throw badField(field, "cannot be used, because the model has no chat template; start with --chat-template");
-  }
   try {
-    const variables = { ...service.defaultTemplateVariables, ...source.variables };
-    return tokenizer.encode(chatTemplate.render({ ...source, variables }), { addSpecialTokens, limit });
+    const text = typeof source === "string" ? source : renderConversation(service, source);
+    return await tokenizer.encode(text, { addSpecialTokens, limit });
   } catch (error) {
     throw error instanceof PromptError ? new ApiError(400, error.message, field) : error;
   }
+}
+
+function renderConversation({ text, defaultTemplateVariables }: Service, conversation: Conversation): string {
+  if (!text.chatTemplate) throw new PromptError("The model has no chat template. Start with --chat-template.");
+  const variables = { ...defaultTemplateVariables, ...conversation.variables };
+  return text.chatTemplate.render({ ...conversation, variables });
 }
 
 export function textTokenLimit({ engine }: Service): number {

@@ -54,6 +54,11 @@ export function readConversation(messages: Message[], body: ConversationBody): C
   const { continue_final_message: continues = false, add_generation_prompt: opensTurn = !continues } = body;
   if (continues && opensTurn) throw badField("continue_final_message", "cannot be set with add_generation_prompt");
   const { documents, reasoning_effort, chat_template_kwargs } = body;
+  for (const [field, value] of Object.entries({ documents, chat_template_kwargs })) {
+    if (countValues(value) > LIMITS.templateValues) {
+      throw badField(field, `must not hold more than ${LIMITS.templateValues} values`);
+    }
+  }
   return {
     messages: messages.map((message, index) => readMessage(message, `messages[${index}]`)),
     ending: continues ? "continue" : opensTurn ? "new-turn" : "closed",
@@ -63,6 +68,12 @@ export function readConversation(messages: Message[], body: ConversationBody): C
       ...chat_template_kwargs,
     },
   };
+}
+
+function countValues(value: unknown): number {
+  if (typeof value !== "object" || value === null) return 1;
+  const items = Array.isArray(value) ? value : Object.values(value);
+  return items.length > LIMITS.templateValues ? items.length : items.reduce((sum, item) => sum + countValues(item), 1);
 }
 
 function readMessage(message: Message, field: string): ChatMessage {
