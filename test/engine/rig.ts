@@ -1,0 +1,98 @@
+import assert from "node:assert/strict";
+import type { GenerationEvent, GenerationRequest, SamplingParameters, StepReport } from "../../src/engine/api.js";
+import { stepLimits } from "../../src/engine/batch.js";
+import { Generations } from "../../src/engine/generations.js";
+import { type Command, StepLoop } from "../../src/engine/step-loop.js";
+import type { StepLimits } from "../../src/program/step-layout.js";
+import { FakeDevice, POISON, VOCABULARY } from "./fake-device.js";
+
+export function requestOf(
+  prompt: number[],
+  rest: Partial<Omit<GenerationRequest, "sampling">> & { sampling?: Partial<SamplingParameters> } = {},
+): GenerationRequest {
+  const neutral = { temperature: 0, topP: 1, topK: 0, minP: 0, seed: 0n, logitBias: new Map() };
+  const sampling = { ...neutral, repetitionPenalty: 1, presencePenalty: 0, frequencyPenalty: 0, ...rest.sampling };
+  return { prompt: Int32Array.from(prompt), maxTokens: 5, minTokens: 0, stopTokens: [], ...rest, sampling };
+}
+
+/** Prompts with different `variant`s (up to 10) differ from their first token on. */
+export const promptOf = (length: number, variant = 0) =>
+  Array.from({ length }, (_, i) => (variant + i * i + (i >> 3)) % POISON);
+
+export interface RigOptions {
+  maxModelLength?: number;
+  blockSize?: number;
+  blockCount?: number;
+  prefixCaching?: boolean;
+  stepsInFlight?: number;
+  limits?: Partial<StepLimits>;
+}
+
+/** The engine's two halves and a fake device on one thread, with the test deciding when each gets a turn. */
+export function createRig(settings: RigOptions = {}) {
+  const { maxModelLength = 400, blockSize = 4, blockCount = 1000, prefixCaching = true, stepsInFlight = 2 } = settings;
+  const { tokens = 64, sequences = 8 } = settings.limits ?? {};
+  const fitted = stepLimits({ tokens, sequences, maxModelLength, blockSize, vocabularySize: VOCABULARY });
+  const limits = { ...fitted, ...settings.limits };
+  const options = { limits, blockSize, blockCount, prefixCaching, stepsInFlight, weightBytes: 1000, blockBytes: 10 };
+  const device = new FakeDevice(options, maxModelLength);
+  const commands: Command[] = [];
+  const reports: StepReport[] = [];
+  const generations = new Generations((command) => commands.push(command));
+  const loop = new StepLoop(options, device, ({ entries, report }) => {
+    generations.read(entries);
+    reports.push(report);
+  });
+
+  function turn({ deliver = true } = {}) {
+    for (const command of commands.splice(0)) loop.accept(command);
+    const busy = loop.turn();
+    if (deliver) generations.deliver();
+    return busy;
+  }
+
+  return {
+    device,
+    reports,
+    generations,
+    turn,
+    total: (field: keyof StepReport) => reports.reduce((sum, report) => sum + report[field], 0),
+    /** Runs until idle, and requires that nothing is still held. */
+    finish() {
+      for (let turns = 0; turn() || commands.length > 0; turns++) assert.ok(turns < 100_000, "it never finishes");
+      const { running = 0, waiting = 0, usedBlocks = 0 } = reports.at(-1) ?? {};
+      assert.deepEqual([running, waiting, usedBlocks, device.queue.length], [0, 0, 0, 0]);
+    },
+    start(request: GenerationRequest) {
+      const events: GenerationEvent[] = [];
+      let over = false;
+      const generation = generations.start(request, (event) => {
+        assert.ok(!over, "an event follows the end");
+        assert.ok(event.tokens.length > 0 || event.finish, "an event is empty");
+        assert.equal(event.prefill !== undefined, events.length === 0 && event.finish?.reason !== "error");
+        over = event.finish !== undefined;
+        events.push(event);
+      });
+      return {
+        request,
+        events,
+        abort() {
+          over = true;
+          generation.abort();
+        },
+        get cachedTokens() {
+          return events[0].prefill?.cachedTokens;
+        },
+        /** In the shape of `reference`. */
+        get outcome() {
+          return {
+            tokens: events.flatMap((event) => event.tokens),
+            logprobs: events.flatMap((event) => event.logprobs ?? []),
+            promptLogprobs: events[0]?.prefill?.promptLogprobs,
+            finish: events.at(-1)?.finish?.reason,
+          };
+        },
+      };
+    },
+  };
+}
