@@ -14,7 +14,7 @@ export const LIMITS = {
   /** Summed over sequences, each of which holds its own copy of its prompt. */
   promptTokens: 2 ** 24,
   /** Logprobs that a reply could hold, alternatives included. */
-  logprobs: 2 ** 22,
+  logprobs: 2 ** 21,
   /** For text that need not fit the context: /tokenize, /detokenize and prompts to truncate. */
   textTokens: 2 ** 19,
   stopStrings: 64,

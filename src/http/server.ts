@@ -122,6 +122,8 @@ function reportErrors(app: FastifyInstance, logger: Logger): void {
   app.setErrorHandler((error: FastifyError, request, reply) => {
     const { statusCode = 500, message } = error;
     const refusal = statusCode < 500 ? new ApiError(statusCode, clearerMessages[statusCode] ?? message) : error;
+    // Fastify would close the connection on a bad body, and a client that is still sending would miss the reason.
+    reply.removeHeader("connection");
     sendError(reply, toApiError(refusal, request.exchange, logger));
   });
   app.setNotFoundHandler((_request, reply) => {

@@ -27,6 +27,7 @@ export class ChatTemplate {
 
   /** `specialTokens` are variables such as `bos_token`; `neutralize` is applied to every string of a conversation. */
   constructor(source: string, specialTokens: Record<string, string>, neutralize: (text: string) => string) {
+    if (source.trim() === "") throw new Error("it is empty");
     // Python's Jinja reads every line ending as \n.
     this.#template = new Template(source.replace(/\r\n?/g, "\n"));
     this.#knowsDeveloper = /["']developer["']/.test(source);

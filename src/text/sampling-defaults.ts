@@ -1,3 +1,4 @@
+import { inspect } from "node:util";
 import { UserError } from "../errors.js";
 
 /** JSON schemas of the settings that a request or generation_config.json may give. Devices hold them as f32. */
@@ -26,7 +27,7 @@ export function readSamplingDefaults(generationConfig: Record<string, unknown>):
     const inRange = typeof value === "number" && value >= minimum && value <= maximum;
     if (!inRange || (type === "integer" && !Number.isInteger(value))) {
       throw new UserError(
-        `generation_config.json: ${name} is ${JSON.stringify(value)}, not a valid ${type} from ${minimum} to ${maximum}`,
+        `generation_config.json: ${name} is ${inspect(value)}, not a valid ${type} from ${minimum} to ${maximum}`,
       );
     }
     defaults[name] = value;

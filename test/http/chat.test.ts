@@ -102,3 +102,10 @@ test.each([
   const { error } = await jsonOf(await api.post(CHAT, { messages: HELLO, stream: true }));
   expect(error).toMatchObject({ code: 400, param: "messages", message: expect.stringMatching(message) });
 });
+
+test("an open-ended reply on a long context may ask for every alternative", async () => {
+  const api = await startApi({}, { maxModelLength: 262_144 });
+  api.engine.script = [TURN_END];
+  await api.json(CHAT, { messages: HELLO, logprobs: true, top_logprobs: 20 });
+  expect(api.engine.requests[0].maxTokens).toBe(99_864);
+});

@@ -34,6 +34,7 @@ test.each([
   [{ "tokenizer.json": { ...tokenizerFiles()["tokenizer.json"], model: 3 } }, /tokenizer.json cannot be used/],
   [{ "tokenizer.json": { ...tokenizerFiles()["tokenizer.json"], decoder: { type: "Fuse" } } }, /decoder \(Fuse\)/],
   [{ "tokenizer_config.json": "{" }, /tokenizer_config.json/],
+  [{ "chat_template.jinja": "" }, /chat template.*is empty/],
   [{ "chat_template.jinja": "{% if %}" }, /chat template/],
   [{ "chat_template.jinja": Buffer.from("{{ 'é' }}", "latin1") }, /chat_template.jinja as UTF-8/],
 ])("a bad file stops the start and is named (%#)", async (files, message) => {

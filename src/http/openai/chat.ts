@@ -2,6 +2,7 @@ import type { FromSchema } from "json-schema-to-ts";
 import { bodyReader } from "../body-reader.js";
 import { badField } from "../errors.js";
 import type { Delta, Task, Usage } from "../generation/task.js";
+import { LIMITS } from "../limits.js";
 import type { Service } from "../service.js";
 import { CONVERSATION_FIELDS, messageText, readConversation, UNSUPPORTED_CONVERSATION } from "./conversation.js";
 import { OpenAiFormat } from "./format.js";
@@ -44,14 +45,18 @@ export function chatTask(body: ChatBody, service: Service): Task {
   if (body.top_logprobs && !body.logprobs) throw badField("top_logprobs", "needs logprobs to be true");
   const field = body.max_completion_tokens === undefined ? "max_tokens" : "max_completion_tokens";
   const count = body[field];
+  const logprobs = body.logprobs ? (body.top_logprobs ?? 0) : undefined;
+  const { max_new_tokens: modelDefault = Number.POSITIVE_INFINITY } = service.text.samplingDefaults;
+  // On a long context, an open-ended reply stays within the logprob limit instead of being refused by it.
+  const affordable = logprobs === undefined ? modelDefault : LIMITS.logprobs / ((body.n ?? 1) * (logprobs + 1));
   return {
     ...readSharedFields(body, service),
     sources: [readConversation(body.messages, body)],
     // The template writes its own BOS.
     promptOptions: readPromptOptions(body, "messages", false),
     maxTokens: count === undefined ? undefined : { count, field },
-    defaultMaxTokens: service.text.samplingDefaults.max_new_tokens ?? Number.POSITIVE_INFINITY,
-    logprobs: body.logprobs ? (body.top_logprobs ?? 0) : undefined,
+    defaultMaxTokens: Math.min(modelDefault, Math.floor(affordable)),
+    logprobs,
   };
 }
 

@@ -61,7 +61,7 @@ function addModelRoutes(app: FastifyInstance, service: Service): void {
     data: service.servedModelNames.map(describe),
   }));
   // A wildcard, because hub ids hold a slash.
-  app.get<{ Params: { "*": string } }>("/v1/models/*", { config: { docs: { summary: "One name" } } }, ({ params }) => {
+  app.get<{ Params: { "*": string } }>("/v1/models/*", ({ params }) => {
     checkModel(params["*"], service);
     return describe(params["*"]);
   });
