@@ -40,17 +40,31 @@ TokenValue findLargest(Logits logits) {
 // Maps floats to integers in the same order, and back.
 int32_t flipNegative(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
 
+// Adds up term(first token, values). Blocks are added in double precision, as small terms vanish in a long FP32 sum.
+template <typename Term>
+double sumOver(Logits logits, Term term) {
+  constexpr size_t kBlock = 64 * kLanes;
+  double total = 0;
+  for (size_t start = 0; start < logits.size(); start += kBlock) {
+    Floats sums = {};
+    forEachVector(logits.subspan(start, std::min(kBlock, logits.size() - start)),
+                  [&](int first, Floats values) { sums += term(start + first, values); });
+    total += sumOfLanes(sums);
+  }
+  return total;
+}
+
 // The sum of weightsAt(first token) over the logits that are at least `cut`.
 template <typename Weights>
-float weightFrom(Logits logits, float cut, Weights weightsAt) {
-  Floats sums = {};
-  forEachVector(logits, [&](int first, Floats values) { sums += values >= cut ? weightsAt(first) : Floats{}; });
-  return sumOfLanes(sums);
+double weightFrom(Logits logits, float cut, Weights weightsAt) {
+  return sumOver(logits, [&](size_t first, Floats values) { return values >= cut ? weightsAt(first) : Floats{}; });
 }
+
+constexpr auto kOnes = [](size_t) { return splat(1); };
 
 // The highest cut from `lowest` to `highest` that keeps a weight of `goal`; `lowest` if none does.
 template <typename Weights>
-float highestCut(Logits logits, float lowest, float highest, float goal, Weights weightsAt) {
+float highestCut(Logits logits, float lowest, float highest, double goal, Weights weightsAt) {
   const auto valueOf = [](int64_t key) { return std::bit_cast<float>(flipNegative(static_cast<int32_t>(key))); };
   int64_t low = flipNegative(std::bit_cast<int32_t>(lowest)), high = flipNegative(std::bit_cast<int32_t>(highest));
   while (low < high) {
@@ -99,10 +113,10 @@ int drawWithNoise(Logits logits, TokenValue largest, const Sequence& sequence, i
   forEachVector(logits, [&](int first, Floats values) {
     store(weights + first, exponential((values - largest.value) / temperature));
   });
-  const auto weightsAt = [weights](int first) { return load(weights + first); };
+  const auto weightsAt = [weights](size_t first) { return load(weights + first); };
   float cut = std::numeric_limits<float>::lowest();
   if (sequence.minP > 0) cut = std::max(cut, largest.value + temperature * std::log(sequence.minP));
-  if (sequence.topK > 0) cut = highestCut(logits, cut, largest.value, sequence.topK, [](int) { return splat(1); });
+  if (sequence.topK > 0) cut = highestCut(logits, cut, largest.value, sequence.topK, kOnes);
   if (sequence.topP < 1) {
     cut = highestCut(logits, cut, largest.value, sequence.topP * weightFrom(logits, cut, weightsAt), weightsAt);
   }
@@ -125,14 +139,10 @@ int drawWithNoise(Logits logits, TokenValue largest, const Sequence& sequence, i
 
 void reportLogprobs(Logits logits, float largest, int topCount, Result& result) {
   const float chosen = logits[result.token];
-  Floats weights = {}, likelier = {};
-  forEachVector(logits, [&](int, Floats values) {
-    weights += exponential(values - largest);
-    likelier += values > chosen ? splat(1) : Floats{};
-  });
-  const float logTotal = std::log(sumOfLanes(weights));
+  const auto weightOf = [=](size_t, Floats values) { return exponential(values - largest); };
+  const auto logTotal = static_cast<float>(std::log(sumOver(logits, weightOf)));
   result.logprob = chosen - largest - logTotal;
-  result.rank = 1 + static_cast<int>(sumOfLanes(likelier));
+  result.rank = 1 + static_cast<int>(weightFrom(logits, std::nextafter(chosen, kInfinity), kOnes));
   if (topCount == 0) return;
   TokenValue* top = result.top;
   for (int token = 0; token < static_cast<int>(logits.size()); ++token) {

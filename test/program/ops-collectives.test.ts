@@ -1,0 +1,99 @@
+import { once } from "node:events";
+import { Worker } from "node:worker_threads";
+import { describe, expect, test } from "vitest";
+import { randomTensor } from "../../src/bench/kernels/random.js";
+import { decodeStep } from "../../src/bench/kernels/step.js";
+import { loadAddon } from "../../src/program/addon.js";
+import type { Op } from "../../src/program/ops.js";
+import { denseTensor } from "../../src/program/tensors.js";
+import { rounded, rowOf, valuesOf } from "./ops/numbers.js";
+import { cpuTargets, LIMITS } from "./ops/targets.js";
+
+interface Job {
+  op: Op;
+  input: Uint8Array;
+  outputBytes: number;
+  step: Int32Array;
+  rounds: number;
+}
+
+function makeGroup(size: number, kernels?: string) {
+  const state = new Uint8Array(new SharedArrayBuffer(loadAddon().groupStateBytes));
+  const abort = new Int32Array(new SharedArrayBuffer(4));
+  const start = async (rank: number, job: Job) => {
+    const options = { kind: "cpu", limits: LIMITS, threads: 2, kernels, group: { rank, size, state }, abort };
+    const worker = new Worker(new URL("ops/rank-worker.js", import.meta.url), { workerData: { options, ...job } });
+    let outcome: { bytes?: Uint8Array; error?: string } = {};
+    worker.on("message", (message) => {
+      outcome = message;
+    });
+    await once(worker, "exit");
+    return outcome;
+  };
+  return { start, abort: () => Atomics.store(abort, 0, 1) };
+}
+
+function expectSame(bytes: Uint8Array | undefined, dtype: "bf16" | "f32", expected: Float32Array) {
+  const values = valuesOf({ dtype, bytes: bytes ?? new Uint8Array() });
+  expect(values.length).toBe(expected.length);
+  expect(values.findIndex((value, index) => value !== expected[index])).toBe(-1);
+}
+
+describe.each(cpuTargets())("allReduce with $name kernels", ({ options }) => {
+  // The larger tensor takes several exchanges.
+  test.each([
+    { dtype: "bf16", size: 3, rows: 700, columns: 584 },
+    { dtype: "f32", size: 4, rows: 4, columns: 36 },
+  ] as const)("sums $size ranks' live $dtype rows in FP32, in rank order", async ({ dtype, size, rows, columns }) => {
+    const inputs = Array.from({ length: size }, (_, rank) => randomTensor(dtype, rows, columns, rank));
+    const group = makeGroup(size, options.kernels);
+    const op: Op = { op: "allReduce", tensor: denseTensor(0, dtype, rows, columns) };
+    const job = { op, outputBytes: 0, step: decodeStep(rows - 1), rounds: 20 };
+    const outcomes = await Promise.all(inputs.map(({ bytes }, rank) => group.start(rank, { ...job, input: bytes })));
+    const addends = inputs.map(valuesOf);
+    const sums = rounded(
+      dtype,
+      addends.reduce((total, values) => total.map((sum, index) => sum + values[index])),
+    );
+    for (const [rank, { bytes, error }] of outcomes.entries()) {
+      expect(error).toBeUndefined();
+      sums.set(rowOf(inputs[rank], rows - 1), (rows - 1) * columns);
+      expectSame(bytes, dtype, sums);
+    }
+  });
+});
+
+test.each([44, 100_000])("allGather sets three ranks' live rows of %i side by side", async (columns) => {
+  const inputs = [0, 1, 2].map((rank) => randomTensor("f32", 3, columns, rank));
+  const inputBytes = inputs[0].bytes.length;
+  const output = denseTensor(0, "f32", 3, 3 * columns, inputBytes);
+  const op: Op = { op: "allGather", input: denseTensor(0, "f32", 3, columns), output };
+  const job = { op, outputBytes: 3 * inputBytes, step: decodeStep(5, 2), rounds: 3 };
+  const group = makeGroup(3);
+  const outcomes = await Promise.all(inputs.map(({ bytes }, rank) => group.start(rank, { ...job, input: bytes })));
+  const expected = new Float32Array(9 * columns);
+  for (const row of [0, 1]) {
+    for (const [rank, input] of inputs.entries()) expected.set(rowOf(input, row), (3 * row + rank) * columns);
+  }
+  for (const { bytes } of outcomes) expectSame(bytes?.subarray(inputBytes), "f32", expected);
+});
+
+describe("the abort word", () => {
+  const op: Op = { op: "allReduce", tensor: denseTensor(0, "f32", 1, 4) };
+  const job = { op, input: new Uint8Array(16), outputBytes: 0, step: decodeStep(1) };
+
+  test("frees a rank whose peer never joins", async () => {
+    const group = makeGroup(2);
+    const waiting = group.start(0, { ...job, rounds: 1 });
+    group.abort();
+    expect((await waiting).error).toMatch(/aborted while waiting for the other ranks/);
+  });
+
+  test("frees a rank whose peer has gone", async () => {
+    const group = makeGroup(2);
+    const waiting = group.start(0, { ...job, rounds: 2 });
+    expect((await group.start(1, { ...job, rounds: 1 })).error).toBeUndefined();
+    group.abort();
+    expect((await waiting).error).toMatch(/aborted while waiting for the other ranks/);
+  });
+});

@@ -1,0 +1,16 @@
+import { defineAttentionCases } from "./attention.js";
+import { defineLinearCases } from "./linear.js";
+import { defineLookupCases } from "./lookup.js";
+import { definePackCases } from "./pack.js";
+import { defineSampleCases } from "./sample.js";
+import { caseDefiner, type Target } from "./targets.js";
+
+/** The one table of op cases. A test's name ends with its target, so `-t` can pick an op, a shape or a target. */
+export function defineOpTests(targets: readonly Target[]) {
+  const define = caseDefiner(targets);
+  definePackCases(define);
+  defineLookupCases(define);
+  defineLinearCases(define);
+  defineAttentionCases(define);
+  defineSampleCases(define);
+}

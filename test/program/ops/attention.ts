@@ -1,0 +1,137 @@
+import { describe } from "vitest";
+import {
+  type AttentionCase,
+  attentionData,
+  attentionStep,
+  placeAttention,
+  reserveCache,
+} from "../../../src/bench/kernels/attention-case.js";
+import { hash } from "../../../src/bench/kernels/random.js";
+import { AttentionReference } from "./attention-reference.js";
+import { expectRows, readRows } from "./compare.js";
+import { type DefineCase, describeCase, LIMITS, rememberLast } from "./targets.js";
+
+const CUDA_HEAD_SIZES = [32, 64, 96, 128, 256];
+
+function decodeOnly(contexts: number[], steps = 1) {
+  return { contexts, steps: Array.from({ length: steps }, () => contexts.map(() => 1)) };
+}
+
+const SCHEDULES = {
+  /** Prompts, later chunks and single tokens share steps, and sequences come and go. */
+  mixed: {
+    contexts: [0, 0, 0, 0, 0],
+    steps: [
+      [1, 0, 0, 1, 0],
+      [37, 1, 5, 0, 16],
+      [1, 70, 2, 1, 17],
+      [1, 1, 1, 1, 1],
+      [0, 1, 133, 7, 1],
+      [1, 0, 1, 1, 0],
+    ],
+  },
+  prompt: { contexts: [0], steps: [[530], [1], [1]] },
+  longChunks: {
+    contexts: [2500, 0, 1023],
+    steps: [
+      [150, 300, 1],
+      [1, 1, 1],
+    ],
+  },
+  longDecode: decodeOnly([4095, 2, 1300], 2),
+  oneStream: decodeOnly([2046], 3),
+  manyStreams: decodeOnly(Array.from({ length: 150 }, (_, index) => hash(index) % 70)),
+  someStreams: decodeOnly(Array.from({ length: 20 }, (_, index) => hash(index) % 600)),
+  context32k: { contexts: [32_750], steps: [[1], [17]] },
+};
+
+const CASES: [keyof typeof SCHEDULES, Omit<AttentionCase, "contexts" | "steps">][] = [
+  ...CUDA_HEAD_SIZES.flatMap((headSize): typeof CASES => [
+    ["mixed", { heads: 4, groupSize: 2, headSize, rope: 1 }],
+    ["mixed", { heads: 3, groupSize: 3, headSize, rope: 1.25, norms: true, f8Cache: true, deadRows: 3, strided: true }],
+  ]),
+  ["mixed", { heads: 3, groupSize: 1, headSize: 64 }],
+  ["mixed", { heads: 9, groupSize: 3, headSize: 64, rope: 1, blockSize: 4 }],
+  ["mixed", { heads: 2, groupSize: 2, headSize: 32, rope: 1, blockSize: 1 }],
+  ["mixed", { heads: 4, groupSize: 4, headSize: 128, rope: 1, blockSize: 4, f8Cache: true }],
+  ["mixed", { heads: 14, groupSize: 7, headSize: 64, rope: 1, blockSize: 64, norms: true }],
+  ["mixed", { heads: 5, groupSize: 3, groupOffset: 2, headSize: 64, rope: 1, strided: true }],
+  ["mixed", { heads: 2, groupSize: 8, groupOffset: 3, headSize: 128, rope: 1 }],
+  ["mixed", { heads: 48, groupSize: 48, headSize: 128, deadRows: 2 }],
+  ["mixed", { heads: 4, groupSize: 2, headSize: 64, rope: 1, window: 1 }],
+  ["mixed", { heads: 4, groupSize: 2, headSize: 64, rope: 1, window: 21, blockSize: 4 }],
+  ["mixed", { heads: 4, groupSize: 4, headSize: 128, rope: 1, f8Output: true, strided: true }],
+  ["mixed", { heads: 4, groupSize: 2, headSize: 64, rope: 1, f8Output: true, f8Cache: true }],
+  ["prompt", { heads: 8, groupSize: 4, headSize: 128, rope: 1 }],
+  ["prompt", { heads: 4, groupSize: 2, headSize: 64, rope: 1, window: 130, f8Cache: true, blockSize: 64 }],
+  ["prompt", { heads: 2, groupSize: 1, headSize: 256, rope: 1, norms: true, blockSize: 256 }],
+  ["longChunks", { heads: 4, groupSize: 4, headSize: 128, rope: 1 }],
+  ["longChunks", { heads: 3, groupSize: 3, headSize: 64, rope: 1, window: 700, f8Cache: true }],
+  ["longDecode", { heads: 8, groupSize: 4, headSize: 128, rope: 1, norms: true }],
+  ["longDecode", { heads: 48, groupSize: 48, headSize: 128, f8Cache: true, deadRows: 1 }],
+  ["longDecode", { heads: 2, groupSize: 2, headSize: 96, rope: 1, window: 1000, blockSize: 4 }],
+  ["oneStream", { heads: 16, groupSize: 4, headSize: 64, rope: 1 }],
+  ["oneStream", { heads: 4, groupSize: 4, headSize: 128, rope: 1, f8Cache: true, f8Output: true, blockSize: 64 }],
+  ["manyStreams", { heads: 8, groupSize: 4, headSize: 128, rope: 1, deadRows: 10 }],
+  ["someStreams", { heads: 6, groupSize: 3, headSize: 64, rope: 1, f8Cache: true, deadRows: 4 }],
+  ["context32k", { heads: 4, groupSize: 4, headSize: 64, rope: 1, f8Cache: true, mean: 0.5 }],
+  ["mixed", { heads: 3, groupSize: 3, headSize: 2, rope: 1 }],
+  ["mixed", { heads: 4, groupSize: 2, headSize: 22, rope: 1, norms: true, f8Cache: true }],
+  ["mixed", { heads: 4, groupSize: 2, headSize: 80, rope: 1, norms: true }],
+  ["mixed", { heads: 4, groupSize: 2, headSize: 64, rope: 1.25, norms: true, activations: "f32" }],
+  ["mixed", { heads: 3, groupSize: 2, headSize: 10, rope: 1, window: 21, activations: "f32", blockSize: 4 }],
+  ["mixed", { heads: 2, groupSize: 2, headSize: 32, activations: "f32", f8Cache: true }],
+  ["longChunks", { heads: 2, groupSize: 2, headSize: 32, rope: 1, activations: "f32" }],
+];
+
+const prepare = rememberLast((spec: AttentionCase) => {
+  const data = attentionData(spec);
+  const reference = new AttentionReference(spec, data);
+  return { data, expected: data.steps.map((chunks) => reference.step(chunks)) };
+});
+
+/** The contexts, in steps that are as full as they can be. */
+function contextSteps({ contexts }: AttentionCase) {
+  const steps = [];
+  let room = 0;
+  for (const [sequence, length] of contexts.entries()) {
+    for (let position = 0; position < length; ) {
+      if (room === 0) steps.push([] as { sequence: number; position: number; rows: number }[]);
+      room ||= LIMITS.tokens;
+      const rows = Math.min(room, length - position);
+      steps[steps.length - 1].push({ sequence, position, rows });
+      position += rows;
+      room -= rows;
+    }
+  }
+  return steps;
+}
+
+export function defineAttentionCases(define: DefineCase) {
+  describe("attention", () => {
+    for (const [schedule, shape] of CASES) {
+      const spec: AttentionCase = { ...shape, ...SCHEDULES[schedule] };
+      const cpu = spec.activations === "f32" || !CUDA_HEAD_SIZES.includes(spec.headSize);
+      define(`${schedule} ${describeCase(shape)}`, { cpu, fp8Activations: spec.f8Output }, (bed, capture) => {
+        const { data, expected } = prepare(spec);
+        const cache = bed.write(reserveCache(bed, spec, data));
+        // Only the op knows the cache's order. With a window of 1, it fills a long context at little cost.
+        for (const chunks of contextSteps(spec)) {
+          const op = { ...placeAttention(bed, spec, data, cache, chunks), window: 1 };
+          bed.run([op], attentionStep(op, data, chunks));
+        }
+        for (const [index, chunks] of data.steps.entries()) {
+          const op = placeAttention(bed, spec, data, cache, chunks);
+          bed.run([op], attentionStep(op, data, chunks), capture && chunks.every(({ rows }) => rows === 1));
+          const layout = chunks.slice(0, 6).map(({ position, rows }) => `${rows} at ${position}`);
+          const label = `step ${index} (${layout.join(", ")})`;
+          expectRows(bed, op.output, expected[index].length, (row) => expected[index][row], {
+            scale: op.outputScale,
+            label,
+          });
+        }
+        readRows(bed, cache, 0);
+      });
+    }
+  });
+}
