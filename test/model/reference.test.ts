@@ -1,7 +1,8 @@
 import { describe, expect, test } from "vitest";
 import type { ModelPlan } from "../../src/model/api.js";
-import { quantizeTiles, TEST_FORMATS, type TestFormat } from "../support/checkpoint-formats.js";
+import { TEST_FORMATS, type TestFormat } from "../support/checkpoint-formats.js";
 import {
+  quantizedAtLoad,
   randomTokens,
   TEST_ARCHITECTURES,
   type TestArchitecture,
@@ -152,12 +153,7 @@ describe("quantising at load", () => {
         if (name.endsWith("v_proj.bias")) values.set(values.map((value) => value + 50));
       };
       const checkpoint = await write({ architecture, format: "bf16", adjust });
-      for (const [name, { shape, values }] of checkpoint.exact) {
-        if (shape.length !== 2 || !/\.\d\./.test(name)) continue;
-        const row = architecture === "gpt2" ? [shape[0], 1] : [1, shape[1]];
-        values.set(quantizeTiles({ dtype: "F32", shape, values: new Float32Array(values) }, row).exact);
-      }
-      await expectToMatch(checkpoint, [1, 2, 3, 4], { quantize: true });
+      await expectToMatch(quantizedAtLoad(checkpoint), [1, 2, 3, 4], { quantize: true });
     },
   );
 

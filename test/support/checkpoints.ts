@@ -2,7 +2,7 @@
 
 import { mkdir, writeFile } from "node:fs/promises";
 import { join } from "node:path";
-import { TEST_FORMATS, type TestFormat } from "./checkpoint-formats.js";
+import { quantizeTiles, TEST_FORMATS, type TestFormat } from "./checkpoint-formats.js";
 import { TEST_EOS_TOKEN, TEST_VOCABULARY_SIZE, tokenizerFiles } from "./checkpoint-tokenizer.js";
 import { roundTo, type TestTensor, writeSafetensors } from "./stored-tensors.js";
 
@@ -231,4 +231,18 @@ export async function writeTestCheckpoint(folder: string, options: TestCheckpoin
     await writeFile(join(folder, file), JSON.stringify(content, null, 2));
   }
   return { folder, config, exact };
+}
+
+/** What a 16-bit checkpoint stands for once each output of every layer's linears has an FP8 scale of its own. */
+export function quantizedAtLoad(checkpoint: TestCheckpoint): TestCheckpoint {
+  const exact = new Map(checkpoint.exact);
+  for (const [name, { shape, values }] of checkpoint.exact) {
+    if (shape.length !== 2 || !/\.\d+\./.test(name)) continue;
+    const output = checkpoint.config.model_type === "gpt2" ? [shape[0], 1] : [1, shape[1]];
+    exact.set(name, {
+      shape,
+      values: quantizeTiles({ dtype: "F32", shape, values: new Float32Array(values) }, output).exact,
+    });
+  }
+  return { ...checkpoint, exact };
 }
