@@ -1,23 +1,6 @@
-import { Command, InvalidArgumentError, Option } from "commander";
+import { Command, Option } from "commander";
 import type { SweepOptions } from "../bench/serve/run.js";
-import { isJsonObject } from "../checkpoint/json.js";
-
-function integerFrom(least: number): (value: string) => number {
-  return (value) => {
-    if (!/^\d+$/.test(value.trim()) || Number(value) < least) {
-      throw new InvalidArgumentError(`Expected a whole number from ${least}.`);
-    }
-    return Number(value);
-  };
-}
-
-function jsonObject(value: string): object {
-  try {
-    const parsed = JSON.parse(value);
-    if (isJsonObject(parsed)) return parsed;
-  } catch {}
-  throw new InvalidArgumentError("Expected a JSON object.");
-}
+import { integerFrom, jsonObject } from "./values.js";
 
 const count = integerFrom(1);
 
@@ -54,9 +37,30 @@ function plotCommand(): Command {
     .action(async (runs: string[], options) => (await import("../bench/serve/run.js")).plotSweeps(runs, options));
 }
 
+function pattern(value: string): RegExp {
+  try {
+    return new RegExp(value);
+  } catch {
+    throw new InvalidArgumentError("Expected a regular expression.");
+  }
+}
+
+function kernelsCommand(): Command {
+  return new Command("kernels")
+    .description("time single ops at real models' shapes, against the device's ceilings")
+    .addOption(new Option("--device <kind>", "where to run").choices(["auto", "cpu", "cuda"]).default("auto"))
+    .option("--kernels <name>", "kernels other than the best: avx2 or portable on CPU, generic on CUDA")
+    .option("--threads <count>", "CPU threads (default: one a core)", count)
+    .option("--filter <pattern>", 'only cases whose names match, such as "linear.*block rows=16$"', pattern)
+    .option("--milliseconds <count>", "how long to time each case", count, 100)
+    .option("--json <file>", "save the figures")
+    .action(async (options) => (await import("../bench/kernels/run.js")).runKernelBench(options));
+}
+
 export function benchCommand(): Command {
   return new Command("bench")
     .description("measure a server or the kernels")
     .addCommand(serveCommand())
+    .addCommand(kernelsCommand())
     .addCommand(plotCommand());
 }

@@ -1,0 +1,9 @@
+{{/* Always holds "octavo", since it becomes the Prometheus job that the alert rules match. */}}
+{{- define "octavo.name" -}}
+{{- if contains "octavo" .Release.Name }}{{ .Release.Name }}{{ else }}{{ .Release.Name }}-octavo{{ end -}}
+{{- end }}
+
+{{- define "octavo.labels" -}}
+app.kubernetes.io/name: octavo
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}

@@ -1,0 +1,20 @@
+import { mkdtempSync, rmSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { expect, onTestFinished, test, vi } from "vitest";
+import { buildAddon } from "../../src/program/build-addon.js";
+
+test.each([
+  ["CMake", "PATH"],
+  ["a C++ compiler", "CXX"],
+])("a machine without %s is told what to install", async (tool, variable) => {
+  const folder = mkdtempSync(join(tmpdir(), "octavo-build-"));
+  vi.stubEnv(variable, join(folder, "missing"));
+  onTestFinished(() => {
+    vi.unstubAllEnvs();
+    rmSync(folder, { recursive: true });
+  });
+  const error = await buildAddon(folder, () => {}).catch((thrown) => thrown);
+  expect(error).toMatchObject({ name: "UserError", message: expect.stringContaining(`needs ${tool}`) });
+  expect(error.message).toContain("apt-get install cmake g++ make");
+});
