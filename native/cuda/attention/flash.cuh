@@ -1,0 +1,112 @@
+// One warp's attention over tiles of keys, on mma.sync. Decode and prefill differ only in who holds what.
+#pragma once
+
+#include "cuda/attention/heads.cuh"
+#include "cuda/attention/softmax.cuh"
+
+namespace octavo::cuda {
+
+// Queries, keys and values in shared memory: a head a row, padded by a chunk against bank conflicts.
+template <int kHeadSize, typename Cached>
+struct HeadRows {
+  static constexpr bool kWidened = sizeof(Cached) == 1;
+  static constexpr int kQueryPitch = kHeadSize * sizeof(bf16) + 16;
+  static constexpr int kRowBytes = kHeadSize * sizeof(Cached);
+  static constexpr int kPitch = kRowBytes + 16;
+  static constexpr int kChunks = kRowBytes / 16;
+
+  // A lane gets four neighbouring f8 dimensions of a key where mma expects two and, eight on, two more.
+  // Queries are reordered to match, and boosted: see widenPair.
+  __device__ static void storeQueryPair(uint8_t* queries, int row, int dimension, uint32_t pair) {
+    if constexpr (kWidened) {
+      dimension = dimension / 16 * 16 + dimension % 16 / 4 * 2 + dimension % 4 * 4;
+      pair = multiplyPairs(pair, packPair(kPartnerBoost, kPartnerBoost));
+    }
+    reinterpret_cast<uint32_t*>(queries + row * kQueryPitch)[dimension / 2] = pair;
+  }
+
+  // The warp copies kRows (at most 32) rows. Lane l passes the cache row of row l, or kAbsentRow.
+  template <int kRows>
+  __device__ static void copyRows(uint32_t target, const uint8_t* cache, uint32_t laneRow) {
+    static_assert(kRows * kChunks % kWarp == 0);
+#pragma unroll
+    for (int first = 0; first < kRows * kChunks; first += kWarp) {
+      const int index = first + threadIdx.x % kWarp, row = index / kChunks, byte = index % kChunks * 16;
+      const uint32_t cacheRow = __shfl_sync(kAllLanes, laneRow, row);
+      const bool present = cacheRow != kAbsentRow;
+      copyOrZero(target + row * kPitch + byte, cache + size_t(present ? cacheRow : 0) * kRowBytes + byte, present);
+    }
+  }
+};
+
+// kTiles tiles of 16 query rows against kKeys keys at a time.
+template <int kHeadSize, typename Cached, int kTiles, int kKeys>
+class FlashWarp {
+  using Rows = HeadRows<kHeadSize, Cached>;
+  static constexpr bool kWidened = Rows::kWidened;
+
+ public:
+  Softmax<kHeadSize, kKeys, kWidened> tiles[kTiles];
+
+  __device__ void score(uint32_t queries, uint32_t keys) {
+    const int lane = threadIdx.x % kWarp;
+    queries += lane % 16 * Rows::kQueryPitch + lane / 16 * 16;
+    keys += (lane % 8 + lane / 16 * 8) * Rows::kPitch + lane / 8 % 2 * 16;
+    for (auto& tile : tiles) memset(tile.scores, 0, sizeof(tile.scores));
+    constexpr int kSteps = kWidened ? 2 : 1;  // of 16 dimensions, in 32 bytes of a key
+#pragma unroll
+    for (int byte = 0; byte < Rows::kRowBytes; byte += 32) {
+      uint32_t a[kTiles][kSteps][4];
+#pragma unroll
+      for (int i = 0; i < kTiles * kSteps; i++) {
+        loadMatrices(a[i / kSteps][i % kSteps],
+                     queries + i / kSteps * kQueryTileRows * Rows::kQueryPitch + byte * kSteps + i % kSteps * 32);
+      }
+#pragma unroll
+      for (int key = 0; key < kKeys; key += 16) {
+        uint32_t b[4];
+        loadMatrices(b, keys + key * Rows::kPitch + byte);
+#pragma unroll
+        for (int i = 0; i < 2 * kSteps; i++) {
+          const uint32_t b0 = kWidened ? widenPair<0, 1>(b[i]) : b[2 * i % 4];
+          const uint32_t b1 = kWidened ? widenPair<2, 3>(b[i]) : b[(2 * i + 1) % 4];
+          for (int tile = 0; tile < kTiles; tile++) {
+            multiplyAdd(tiles[tile].scores[key / 8 + i / kSteps], a[tile][i % kSteps], b0, b1);
+          }
+        }
+      }
+    }
+  }
+
+  __device__ void accumulate(const AttentionOp& op, uint32_t values) {
+#pragma unroll
+    for (auto& tile : tiles) tile.rescale(tile.exponentiate(op));
+    const int lane = threadIdx.x % kWarp;
+    values += lane % 16 * Rows::kPitch + lane / 16 * 16;
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+      uint32_t a[kTiles][4];
+      for (int tile = 0; tile < kTiles; tile++) tiles[tile].weights(key, a[tile]);
+#pragma unroll
+      for (int byte = 0; byte < Rows::kRowBytes; byte += 32) {
+        uint32_t b[4];
+        loadMatricesTransposed(b, values + key * Rows::kPitch + byte);
+        const auto multiply = [&](int run, uint32_t b0, uint32_t b1) {
+          for (int tile = 0; tile < kTiles; tile++) multiplyAdd(tiles[tile].sums[run], a[tile], b0, b1);
+        };
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+          if constexpr (kWidened) {
+            // Transposing pairs of f8 gives even and odd dimensions in alternate bytes.
+            multiply(byte / 8 + 2 * i, widenPair<0, 2>(b[2 * i]), widenPair<0, 2>(b[2 * i + 1]));
+            multiply(byte / 8 + 2 * i + 1, widenPair<1, 3>(b[2 * i]), widenPair<1, 3>(b[2 * i + 1]));
+          } else {
+            multiply(byte / 16 + i, b[2 * i], b[2 * i + 1]);
+          }
+        }
+      }
+    }
+  }
+};
+
+}  // namespace octavo::cuda

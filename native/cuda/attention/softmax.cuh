@@ -1,0 +1,94 @@
+// The streaming softmax of 16 query rows, in the registers of a warp and in the layout of its tensor-core sums.
+#pragma once
+
+#include "cuda/reduce.cuh"
+
+namespace octavo::cuda {
+
+constexpr int kQueryTileRows = 16;
+// Stands in for the largest score until one is seen. It is finite, so that no difference is NaN.
+constexpr float kNoScore = -1e30f;
+
+// A lane holds two rows, and `half` picks one. kWidened: keys and values are shrunk, as widenPair leaves them.
+template <int kHeadSize, int kKeys, bool kWidened>
+class Softmax {
+ public:
+  float scores[kKeys / 8][4];
+  float sums[kHeadSize / 8][4] = {};
+
+  // Leaves one row only the keys from `first` to `last`, counted from the start of these keys.
+  __device__ void mask(int half, int first, int last) {
+    first -= threadIdx.x % 4 * 2, last -= threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; i++) {
+      const int key = i / 2 * 8 + i % 2;
+      if (key < first || key > last) scores[i / 2][2 * half + i % 2] = -INFINITY;
+    }
+  }
+
+  // Turns scores into weights, and returns what each row's earlier sums must be rescaled by.
+  __device__ float2 exponentiate(const AttentionOp& op) {
+    constexpr float kLog2E = 1.4426950408889634f;
+    const float factor = op.scale * op.keyScale * (kLog2E * (kWidened ? kWidenedShrink / kPartnerBoost : 1));
+    return {exponentiate(0, factor), exponentiate(1, factor)};
+  }
+
+  __device__ void rescale(float2 decay) {
+#pragma unroll
+    for (auto& run : sums) run[0] *= decay.x, run[1] *= decay.x, run[2] *= decay.y, run[3] *= decay.y;
+  }
+
+  // The weights of 16 keys, as the left operand of a product.
+  __device__ void weights(int firstKey, uint32_t (&a)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const auto& run = scores[firstKey / 8 + i / 2];
+      a[i] = packPair(run[i % 2 * 2], run[i % 2 * 2 + 1]);
+    }
+  }
+
+  // Calls write(dimension, pair) for the lane's part of one row's weighted mean of the cached values. Returns
+  // the row's total weight as a base-2 logarithm. The whole warp must call.
+  template <typename Write>
+  __device__ float finish(int half, float factor, Write write) const {
+    const float total = reduceLanes<4>(totals_[half], Sum{});
+    factor *= total == 0 ? 0 : __fdividef(kWidened ? kWidenedShrink : 1, total);
+#pragma unroll
+    for (int run = 0; run < kHeadSize / 8; run++) {
+      const int quad = threadIdx.x % 4, even = run / 2 * 2, index = 2 * half + run % 2;
+      if constexpr (kWidened) {
+        // Runs alternate between the even and the odd of 16 dimensions.
+        write(8 * even + 4 * quad + run % 2 * 2,
+              Run<float, 2>{sums[even][index] * factor, sums[even + 1][index] * factor});
+      } else {
+        write(8 * run + 2 * quad, Run<float, 2>{sums[run][2 * half] * factor, sums[run][2 * half + 1] * factor});
+      }
+    }
+    return largest_[half] + (total == 0 ? 0 : __log2f(total) - kWeightExponent);
+  }
+
+ private:
+  static constexpr float kWeightExponent = kWidened ? 100 : 0;  // of kPartnerBoost
+
+  __device__ float exponentiate(int half, float factor) {
+    float largest = -INFINITY;
+#pragma unroll
+    for (auto& run : scores) largest = fmaxf(largest, fmaxf(run[2 * half], run[2 * half + 1]));
+    largest = fmaxf(largest_[half], reduceLanes<4>(largest, Largest{}) * factor);
+    const float decay = fastExp2(largest_[half] - largest);
+    largest_[half] = largest;
+    totals_[half] *= decay;
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; i++) {
+      float& score = scores[i / 2][2 * half + i % 2];
+      score = fastExp2(fmaf(score, factor, kWeightExponent - largest));
+      totals_[half] += score;
+    }
+    return decay;
+  }
+
+  float largest_[2] = {kNoScore, kNoScore};
+  float totals_[2] = {};  // of this lane's keys only
+};
+
+}  // namespace octavo::cuda

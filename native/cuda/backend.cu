@@ -1,0 +1,106 @@
+#include <thread>
+
+#include "cuda/compile.h"
+#include "cuda/matrix_layout.cuh"
+#include "cuda/program.h"
+
+namespace octavo {
+namespace cuda {
+namespace {
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const DeviceOptions& options) : context_(options), queue_(context_), ranks_(options.group.size) {
+    if (ranks_ == 1) return;
+    group_ = joinNccl(options);
+    warmUpGroup();
+  }
+
+  DeviceTraits traits() const override {
+    return {context_.name, context_.hopper ? "hopper" : "generic", context_.hopper, kStreamedRows, true};
+  }
+
+  MemoryInfo memory() const override {
+    MemoryInfo info;
+    check(cudaMemGetInfo(&info.freeBytes, &info.totalBytes), "measuring memory");
+    return info;
+  }
+
+  Allocation allocate(size_t bytes) override { return context_.allocate(bytes); }
+
+  size_t matrixBytes(DType dtype, int rows, int columns) const override {
+    require(dtype == DType::bf16 || dtype == DType::f8, "weights must be bf16 or f8");
+    return static_cast<size_t>(rows / kTileRows) * tilesAlongK(dtype, columns) * kTileBytes;
+  }
+
+  void upload(void* target, const void* source, size_t bytes) override {
+    check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyHostToDevice, context_.stream), "uploading");
+    context_.synchronize("uploading");
+  }
+
+  void download(void* target, const void* source, size_t bytes) override {
+    check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, context_.stream), "downloading");
+    context_.synchronize("downloading");
+  }
+
+  std::unique_ptr<Program> compile(std::vector<Op> ops, bool capture) override {
+    return compileProgram(context_, queue_, group_.get(), ranks_, ops, capture);
+  }
+
+  double wait(Result* results, int count) override {
+    pollUntil([&] { return queue_.oldestIsDone(); });
+    return queue_.take(results, count);
+  }
+
+ private:
+  // Sleeping would wake later than the shortest steps take.
+  void pollUntil(auto done) {
+    while (!done()) {
+      if (group_) group_->checkHealth();
+      std::this_thread::yield();
+    }
+  }
+
+  // NCCL loads kernels and connects ranks at a collective's first use, and picks them by size.
+  void warmUpGroup() {
+    constexpr size_t kLargestCount = 4 << 20;
+    warmUpMemory_ = context_.allocate((ranks_ + 1) * kLargestCount * sizeof(float));
+    auto* values = static_cast<float*>(warmUpMemory_.get());
+    for (size_t count = 1024; count <= kLargestCount; count *= 64) {
+      group_->allReduce(values, count, DType::bf16, context_.stream);
+      group_->allGather(values, values + kLargestCount, count, context_.stream);
+    }
+    pollUntil([&] { return cudaStreamQuery(context_.stream) != cudaErrorNotReady; });
+    context_.synchronize("warming up NCCL");
+  }
+
+  Context context_;
+  StepQueue queue_;
+  const int ranks_;
+  Allocation warmUpMemory_;
+  // Last, so that its kernels are aborted before anything that waits for them is freed.
+  std::unique_ptr<NcclGroup> group_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::vector<CudaCard> listCudaCards() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) {
+    throw std::runtime_error("no NVIDIA driver for CUDA " + std::to_string(CUDART_VERSION / 1000) + " is installed");
+  }
+  cuda::check(status, "looking for cards");
+  std::vector<CudaCard> cards;
+  for (int index = 0; index < count; index++) {
+    cudaDeviceProp card;
+    cuda::check(cudaGetDeviceProperties(&card, index), "describing a card");
+    cards.push_back({card.name, card.major * 10 + card.minor, card.totalGlobalMem});
+  }
+  return cards;
+}
+
+std::unique_ptr<Backend> openCuda(const DeviceOptions& options) { return std::make_unique<cuda::CudaBackend>(options); }
+
+}  // namespace octavo

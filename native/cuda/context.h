@@ -1,0 +1,79 @@
+// One rank's card: its stream, its scratch memory, and how kernels are loaded and launched on it.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+
+#include "core/backend.h"
+#include "cuda/check.h"
+#include "cuda/step_plan.h"
+
+namespace octavo::cuda {
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  size_t sharedBytes = 0;
+  int cluster = 1;  // blocks a cluster, along x
+};
+
+// A compiled op. Ops run one after another, so all ops of a kind can share their scratch memory.
+using Launch = std::function<void(const StepShape&)>;
+
+enum class Scratch { linearInput, linearInputScales, attentionParts, attentionCounters, adjustedLogits, gathered };
+
+class Context {
+ public:
+  explicit Context(const DeviceOptions& options);
+  ~Context();
+  Context(const Context&) = delete;
+
+  Allocation allocate(size_t bytes);
+  // Zero when first handed out.
+  Allocation scratch(Scratch purpose, size_t bytes);
+  void synchronize(const char* doing) { check(cudaStreamSynchronize(stream), doing); }
+
+  // Call while compiling: CUDA loads a kernel at its first use, which would stall or deadlock a step.
+  template <typename... Parameters>
+  auto load(void (*kernel)(Parameters...)) {
+    loadKernel(reinterpret_cast<const void*>(kernel));
+    return kernel;
+  }
+
+  // On Hopper a kernel may start while earlier ones still run. Until it calls awaitEarlierKernels() it must
+  // write nothing, and read only weights, the step and what earlier steps cached.
+  template <typename... Parameters>
+  void launch(void (*kernel)(Parameters...), const Grid& grid, std::type_identity_t<Parameters>... arguments) {
+    void* pointers[] = {&arguments...};
+    launchKernel(reinterpret_cast<const void*>(kernel), grid, pointers);
+  }
+
+  // The next kernel starts only when all earlier work is complete.
+  void fence() { overlapNext_ = false; }
+
+  int residentDecodeBlocks() const { return 2 * multiprocessors; }
+
+  std::string name;
+  bool hopper;  // false when the generic kernels are forced
+  int multiprocessors;
+  int sharedBytesPerBlock;
+  StepLimits limits;
+  cudaStream_t stream = nullptr;
+  // Device copies of the running step.
+  const Step* step = nullptr;
+  const StepPlan* plan = nullptr;
+
+ private:
+  void loadKernel(const void* kernel);
+  void launchKernel(const void* kernel, const Grid& grid, void** arguments);
+
+  std::set<const void*> loaded_;
+  std::map<Scratch, std::pair<Allocation, size_t>> scratch_;
+  bool overlapNext_ = false;
+};
+
+// The most that each of two blocks on a Hopper multiprocessor can have, so that consecutive kernels overlap.
+constexpr int kHalfSharedBytes = 113 * 1024;
+
+}  // namespace octavo::cuda

@@ -1,0 +1,73 @@
+// The two ops that look rows up: embeddings by token, and hidden states by output.
+#include "cuda/compile.h"
+#include "cuda/matrix_layout.cuh"
+#include "cuda/numeric.cuh"
+#include "cuda/ptx.cuh"
+
+namespace octavo::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kRun = 8;
+
+__global__ void __launch_bounds__(kThreads) embed(EmbedOp op, const Step* step) {
+  letNextKernelStart();
+  awaitEarlierKernels();
+  const int row = blockIdx.x;
+  if (row >= step->tokens) return;
+  const Sequence& sequence = step->sequenceOfRow(row);
+  const int32_t* newTokens = step->at(sequence.newTokens);
+  int32_t* history = op.history.row<int32_t>(sequence.slot);
+
+  // The sequence's blocks share the history's update, so none may rely on it.
+  const int position = sequence.positionOf(row), newIndex = position - sequence.newTokenPosition;
+  const int token = newIndex >= 0 && newIndex < sequence.newTokenCount ? newTokens[newIndex] : history[position];
+  for (int i = (row - sequence.firstRow) * kThreads + threadIdx.x; i < sequence.newTokenCount;
+       i += sequence.rowCount * kThreads) {
+    history[sequence.newTokenPosition + i] = newTokens[i];
+  }
+
+  const int tableRow = token - op.firstToken;
+  for (int column = threadIdx.x * kRun; column < op.output.columns; column += kThreads * kRun) {
+    Run<float, kRun> sums{};
+    const auto add = [&](const Matrix& table, int index, float gain) {
+      const auto values = loadRun<kRun>(elementAt<bf16>(table, index, column));
+      for (int i = 0; i < kRun; i++) sums[i] += gain * static_cast<float>(values[i]);
+    };
+    if (tableRow >= 0 && tableRow < op.table.rows) add(op.table, tableRow, op.gain);
+    if (op.positions) add(op.positions, position, 1);
+    storeRun(op.output.row<bf16>(row) + column, sums);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) selectOutputs(SelectOutputsOp op, const Step* step) {
+  letNextKernelStart();
+  const int row = blockIdx.x < step->outputs ? step->output(blockIdx.x).row : -1;
+  awaitEarlierKernels();
+  if (row < 0) return;
+  for (int i = threadIdx.x; i < op.input.columns / kRun; i += kThreads) {
+    reinterpret_cast<uint4*>(op.output.row<bf16>(blockIdx.x))[i] = reinterpret_cast<uint4*>(op.input.row<bf16>(row))[i];
+  }
+}
+
+}  // namespace
+
+Launch compile(Context& context, const EmbedOp& op) {
+  require(op.output.dtype == DType::bf16, "activations must be bf16");
+  require(op.table.dtype == DType::bf16 && (!op.positions || op.positions.dtype == DType::bf16),
+          "embeddings must be bf16");
+  context.load(embed);
+  return [&context, op](const StepShape& shape) {
+    context.launch(embed, {dim3(shape.tokens), kThreads}, op, context.step);
+  };
+}
+
+Launch compile(Context& context, const SelectOutputsOp& op) {
+  require(op.input.dtype == DType::bf16 && op.input.columns % kRun == 0, "hidden states must be bf16, in runs of 8");
+  context.load(selectOutputs);
+  return [&context, op](const StepShape& shape) {
+    if (shape.outputs > 0) context.launch(selectOutputs, {dim3(shape.outputs), kThreads}, op, context.step);
+  };
+}
+
+}  // namespace octavo::cuda

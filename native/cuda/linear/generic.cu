@@ -1,0 +1,103 @@
+// A linear of many rows on any card from Ampere on: bf16 inputs, with f8 weights widened in registers.
+//
+// A block multiplies 128 weight rows by 64 tokens. The tokens go through shared memory; each warp reads its
+// own row tile straight from memory, one depth tile ahead.
+#include "cuda/linear/epilogue.cuh"
+#include "cuda/linear/kernels.h"
+#include "cuda/linear/weight_tile.cuh"
+
+namespace octavo::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarp;
+constexpr int kTokens = 64;
+constexpr int kTokenTiles = kTokens / 8;
+
+template <typename Weight>
+struct InputTile {
+  static constexpr int kChunks = WeightTile<Weight>::kColumns / 8;
+  static constexpr int kLaneChunks = kChunks / 4;
+
+  // [token][chunk of a lane][lane % 4]: the four lanes of a token read side by side, and the padding
+  // moves the next token to the other banks.
+  Run<uint32_t, 4> chunks[kTokens][kChunks + 4];
+
+  __device__ void load(const LinearOp& op, int firstToken, int rows, int depth) {
+    for (int i = threadIdx.x; i < kTokens * kChunks; i += kThreads) {
+      const int token = i / kChunks, chunk = i % kChunks, column = (depth * kChunks + chunk) * 8;
+      const bool present = firstToken + token < rows && column < op.weight.columns;
+      copyOrZero(sharedAddress(&chunks[token][chunk % kLaneChunks * 4 + chunk / kLaneChunks]),
+                 present ? op.input.row<bf16>(firstToken + token) + column : op.input.data, present);
+    }
+    commitCopies();
+  }
+};
+
+template <typename Weight, bool kBlockScaled>
+__global__ void __launch_bounds__(kThreads) genericGemm(const __grid_constant__ LinearOp op, int rows) {
+  using Tile = WeightTile<Weight>;
+  __shared__ InputTile<Weight> inputs[2];
+  const int lane = threadIdx.x % kWarp, firstToken = blockIdx.x * kTokens;
+  const int myTile = blockIdx.y * kWarps + threadIdx.x / kWarp;
+  const int readTile = min(myTile, op.weight.rows / kTileRows - 1);
+  const int depthTiles = tilesAlongK(op.weight.dtype, op.weight.columns);
+  awaitEarlierKernels();
+
+  Tile next;
+  next.load(tileAt(op.weight, readTile, 0));
+  inputs[0].load(op, firstToken, rows, 0);
+  float sums[kTokenTiles][4] = {};
+  for (int depth = 0; depth < depthTiles; depth++) {
+    uint32_t a[Tile::kSteps][4];
+#pragma unroll
+    for (int step = 0; step < Tile::kSteps; step++) {
+      next.operand(step, a[step]);
+      if constexpr (Tile::kWidened) {
+        for (uint32_t& pair : a[step]) pair = unshrink(pair);
+      }
+    }
+    const float2 scales = kBlockScaled ? blockScalesOf(op, readTile, depth) : float2{};
+    awaitCopies<0>();
+    __syncthreads();
+    if (depth + 1 < depthTiles) {
+      next.load(tileAt(op.weight, readTile, depth + 1));
+      inputs[(depth + 1) % 2].load(op, firstToken, rows, depth + 1);
+    }
+#pragma unroll
+    for (int tile = 0; tile < kTokenTiles; tile++) {
+      if (firstToken + 8 * tile >= rows) break;
+      float part[4] = {};
+#pragma unroll
+      for (int chunk = 0; chunk < Tile::kSteps / 2; chunk++) {
+        const auto b = inputs[depth % 2].chunks[8 * tile + lane / 4][4 * chunk + lane % 4];
+        multiplyAdd(kBlockScaled ? part : sums[tile], a[2 * chunk], b[0], b[1]);
+        multiplyAdd(kBlockScaled ? part : sums[tile], a[2 * chunk + 1], b[2], b[3]);
+      }
+      if constexpr (kBlockScaled) addScaled(sums[tile], part, scales);
+    }
+  }
+
+  const Epilogue<1> epilogue(op, myTile * kTileRows + lane / 4);
+  const float outputFactor = 1 / op.outputScale;
+#pragma unroll
+  for (int i = 0; i < 2 * kTokenTiles; i++) {
+    const int token = firstToken + i / 2 * 8 + lane % 4 * 2 + i % 2;
+    Epilogue<1>::Halves pair = {{sums[i / 2][i % 2]}, {sums[i / 2][i % 2 + 2]}};
+    if (token < rows) epilogue.store(op, token, pair, 1, epilogue.loadResidual(op, token), outputFactor);
+  }
+}
+
+}  // namespace
+
+RowLaunch compileGenericGemm(Context& context, const LinearOp& op) {
+  const auto kernel = context.load(op.weight.dtype == DType::bf16                 ? genericGemm<bf16, false>
+                                   : op.scales.granularity == WeightScales::block ? genericGemm<f8, true>
+                                                                                  : genericGemm<f8, false>);
+  return [&context, op, kernel](int rows) {
+    const dim3 blocks(ceilDivide(rows, kTokens), ceilDivide(op.weight.rows, kWarps * kTileRows));
+    context.launch(kernel, {blocks, kThreads}, op, rows);
+  };
+}
+
+}  // namespace octavo::cuda

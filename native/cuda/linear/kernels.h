@@ -1,0 +1,28 @@
+// The kernels that a linear is made of. Each compiles to a launch over its first `rows` rows.
+#pragma once
+
+#include "cuda/compile.h"
+
+namespace octavo::cuda {
+
+using RowLaunch = std::function<void(int rows)>;
+
+// Dynamic scales of a quantised input: [1, rows] by token, or [groups, rows] by group. Otherwise absent.
+// Rows are padded to kInputScalePadding, so that a kernel can copy a whole tile's worth.
+using InputScales = Tensor;
+constexpr int kInputScalePadding = 256;
+
+// Applies the op's norm and quantisation to its input, giving `prepared`.
+RowLaunch compileInputPreparation(Context& context, const LinearOp& op, const Tensor& prepared, InputScales scales);
+
+// Up to kStreamedRows rows of bf16. It can apply an RMS norm of up to this width by itself.
+RowLaunch compileStreamedGemm(Context& context, const LinearOp& op);
+constexpr int kWidestStreamedNorm = 8192;
+
+// Hopper. The input has no norm, and has the weights' type.
+RowLaunch compileWarpgroupGemm(Context& context, const LinearOp& op, InputScales scales);
+
+// Any card. The input is bf16 and has no norm.
+RowLaunch compileGenericGemm(Context& context, const LinearOp& op);
+
+}  // namespace octavo::cuda

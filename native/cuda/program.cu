@@ -1,0 +1,133 @@
+#include "cuda/program.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cuda/compile.h"
+
+namespace octavo::cuda {
+namespace {
+
+struct OpCompiler {
+  Context& context;
+  NcclGroup* group;
+  int ranks;
+
+  Launch operator()(const auto& op) const { return compile(context, op); }
+
+  Launch operator()(const AllReduceOp& op) const {
+    return [*this, tensor = op.tensor](const StepShape& shape) {
+      if (group) group->allReduce(tensor.data, size_t(shape.tokens) * tensor.columns, tensor.dtype, context.stream);
+      context.fence();
+    };
+  }
+
+  // NCCL sets whole inputs end to end, and the op wants their rows side by side.
+  Launch operator()(const AllGatherOp& op) const {
+    const size_t rowBytes = op.input.columns * sizeof(float);
+    const Allocation gathered = context.scratch(Scratch::gathered, ranks * op.input.rows * rowBytes);
+    return [*this, op, rowBytes, gathered](const StepShape& shape) {
+      if (shape.outputs == 0) return;
+      const size_t count = size_t(shape.outputs) * op.input.columns;
+      if (group) group->allGather(op.input.data, gathered.get(), count, context.stream);
+      const auto* source = static_cast<const float*>(group ? gathered.get() : op.input.data);
+      for (int rank = 0; rank < ranks; rank++) {
+        check(cudaMemcpy2DAsync(op.output.row<float>(0) + rank * op.input.columns, op.output.stride * sizeof(float),
+                                source + rank * count, rowBytes, rowBytes, shape.outputs, cudaMemcpyDeviceToDevice,
+                                context.stream),
+              "gathering logits");
+      }
+      context.fence();
+    };
+  }
+};
+
+bool isCollective(const Op& op) {
+  return std::holds_alternative<AllReduceOp>(op) || std::holds_alternative<AllGatherOp>(op);
+}
+
+// The largest step that all the ops' tensors hold.
+StepShape capacityOf(const std::vector<Op>& ops, const StepLimits& limits, int targetParts) {
+  StepShape shape{limits.tokens, limits.outputs, 0, 0};
+  const auto fit = [](int& rows, const Tensor& tensor) { rows = std::min(rows, tensor.rows); };
+  for (const Op& op : ops) {
+    if (auto* embed = std::get_if<EmbedOp>(&op)) fit(shape.tokens, embed->output);
+    if (auto* attention = std::get_if<AttentionOp>(&op)) fit(shape.tokens, attention->output);
+    if (auto* select = std::get_if<SelectOutputsOp>(&op)) fit(shape.outputs, select->output);
+    if (auto* sample = std::get_if<SampleOp>(&op)) fit(shape.outputs, sample->logits);
+    if (auto* linear = std::get_if<LinearOp>(&op)) {
+      fit(linear->extent == Extent::tokens ? shape.tokens : shape.outputs, linear->output);
+    }
+  }
+  shape.decodeCount = std::min(shape.tokens, limits.sequences) + targetParts;
+  return shape;
+}
+
+// The graph keeps the launches, which own its scratch memory.
+Launch captureGraph(Context& context, std::vector<Launch> launches, const StepShape& shape) {
+  // Thread-local, or one rank's capture would forbid the calls of another.
+  check(cudaStreamBeginCapture(context.stream, cudaStreamCaptureModeThreadLocal), "capturing a graph");
+  cudaGraph_t graph = nullptr;
+  try {
+    context.fence();
+    for (const Launch& launch : launches) launch(shape);
+  } catch (...) {
+    if (cudaStreamEndCapture(context.stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+    throw;
+  }
+  check(cudaStreamEndCapture(context.stream, &graph), "capturing a graph");
+  const std::shared_ptr<CUgraph_st> captured(graph, cudaGraphDestroy);
+  cudaGraphExec_t instance;
+  check(cudaGraphInstantiate(&instance, graph), "instantiating a graph");
+  const std::shared_ptr<CUgraphExec_st> executable(instance, cudaGraphExecDestroy);
+  check(cudaGraphUpload(instance, context.stream), "uploading a graph");
+  return [&context, executable, launches = std::move(launches)](const StepShape&) {
+    check(cudaGraphLaunch(executable.get(), context.stream), "launching a graph");
+    context.fence();
+  };
+}
+
+class CudaProgram final : public Program {
+ public:
+  CudaProgram(StepQueue& queue, std::vector<Launch> launches, int targetParts)
+      : queue_(queue), launches_(std::move(launches)), targetParts_(targetParts) {}
+
+  void run(const Step& step) override {
+    const StepShape shape = queue_.begin(step, targetParts_);
+    for (const Launch& launch : launches_) launch(shape);
+    queue_.end();
+  }
+
+ private:
+  StepQueue& queue_;
+  const std::vector<Launch> launches_;
+  const int targetParts_;
+};
+
+}  // namespace
+
+std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, NcclGroup* group, int ranks,
+                                        const std::vector<Op>& ops, bool capture) {
+  int targetParts = context.residentDecodeBlocks();
+  for (const Op& op : ops) {
+    if (auto* attention = std::get_if<AttentionOp>(&op)) {
+      targetParts = std::min(targetParts, targetDecodeParts(context, *attention));
+    }
+  }
+  const StepShape capacity = capacityOf(ops, context.limits, targetParts);
+
+  // NCCL inside graphs can deadlock when ranks are threads, so collectives stay outside.
+  std::vector<Launch> launches, uncaptured;
+  const auto closeGraph = [&] {
+    if (!uncaptured.empty()) launches.push_back(captureGraph(context, std::exchange(uncaptured, {}), capacity));
+  };
+  for (const Op& op : ops) {
+    const bool captured = capture && !isCollective(op);
+    if (!captured) closeGraph();
+    (captured ? uncaptured : launches).push_back(std::visit(OpCompiler{context, group, ranks}, op));
+  }
+  closeGraph();
+  return std::make_unique<CudaProgram>(queue, std::move(launches), targetParts);
+}
+
+}  // namespace octavo::cuda

@@ -1,0 +1,50 @@
+#include "cuda/step_plan.h"
+
+#include <algorithm>
+
+namespace octavo::cuda {
+
+// Combining parts costs about as much as attending to this many keys.
+constexpr int kShortestPart = 256;
+
+StepShape planStep(const Step& step, int targetParts, StepPlan& plan) {
+  int64_t decodeKeys = 0;
+  for (int i = 0; i < step.sequences; i++) {
+    if (step.sequence(i).rowCount == 1) decodeKeys += step.sequence(i).position + 1;
+  }
+  const int partKeys = static_cast<int>(std::max<int64_t>(kShortestPart, ceilDivide<int64_t>(decodeKeys, targetParts)));
+
+  auto* const decode = const_cast<AttentionWork*>(plan.work());
+  AttentionWork* next = decode;
+  int firstPart = 0;
+  for (int i = 0; i < step.sequences; i++) {
+    const Sequence& sequence = step.sequence(i);
+    if (sequence.rowCount > 1) continue;
+    const int parts = std::clamp((sequence.position + partKeys / 2) / partKeys, 1, kMaxDecodeParts);
+    for (int part = 0; part < parts; part++) {
+      *next++ = {sequence.firstRow, sequence.position, sequence.blocks, 1, part, parts, firstPart};
+    }
+    if (parts > 1) firstPart += parts;
+  }
+
+  AttentionWork* const prefill = next;
+  for (int i = 0; i < step.sequences; i++) {
+    const Sequence& sequence = step.sequence(i);
+    if (sequence.rowCount == 1) continue;
+    for (int done = 0; done < sequence.rowCount; done += kPrefillSpanTokens) {
+      const int rowCount = std::min(kPrefillSpanTokens, sequence.rowCount - done);
+      *next++ = {sequence.firstRow + done, sequence.position + done, sequence.blocks, rowCount, 0, 1, 0};
+    }
+  }
+
+  // Longest first, so that the card does not end on one long block.
+  const auto longer = [](const AttentionWork& a, const AttentionWork& b) {
+    return a.position / a.parts > b.position / b.parts;
+  };
+  std::sort(decode, prefill, longer);
+  std::sort(prefill, next, longer);
+  plan.decodeCount = static_cast<int>(prefill - decode);
+  return {step.tokens, step.outputs, plan.decodeCount, static_cast<int>(next - prefill)};
+}
+
+}  // namespace octavo::cuda

@@ -1,0 +1,95 @@
+#include "cuda/step_queue.h"
+
+#include <cstring>
+
+namespace octavo::cuda {
+namespace {
+
+constexpr int kFetchThreads = 128;
+
+struct Transfer {
+  uint4* target;
+  const uint4* source;
+  int chunks;
+};
+
+Transfer transferOf(const Allocation& target, const Allocation& source, size_t bytes) {
+  return {static_cast<uint4*>(target.get()), static_cast<const uint4*>(source.get()),
+          static_cast<int>(ceilDivide(bytes, sizeof(uint4)))};
+}
+
+// A chunk a thread, so that the whole step costs one trip over the bus.
+__global__ void fetch(Transfer plan, Transfer step) {
+  const int index = blockIdx.x * kFetchThreads + threadIdx.x;
+  const Transfer transfer = index < plan.chunks ? plan : step;
+  const int chunk = index < plan.chunks ? index : index - plan.chunks;
+  if (chunk < transfer.chunks) transfer.target[chunk] = transfer.source[chunk];
+}
+
+Allocation allocatePinned(size_t bytes) {
+  void* address = nullptr;
+  check(cudaHostAlloc(&address, roundUp(bytes, sizeof(uint4)), cudaHostAllocMapped), "pinning memory");
+  return {address, cudaFreeHost};
+}
+
+std::shared_ptr<CUevent_st> createEvent() {
+  cudaEvent_t event;
+  check(cudaEventCreate(&event), "creating an event");
+  return {event, cudaEventDestroy};
+}
+
+size_t planBytes(int workCount) { return sizeof(StepPlan) + workCount * sizeof(AttentionWork); }
+
+}  // namespace
+
+StepQueue::StepQueue(Context& context) : context_(context) {
+  const StepLimits& limits = context.limits;
+  const int mostWork = limits.sequences + limits.tokens / kPrefillSpanTokens + context.residentDecodeBlocks();
+  const size_t stepBytes = sizeof(Step) + limits.words * sizeof(int32_t);
+  devicePlan_ = context.allocate(planBytes(mostWork));
+  deviceStep_ = context.allocate(stepBytes);
+  context.plan = static_cast<const StepPlan*>(devicePlan_.get());
+  context.step = static_cast<const Step*>(deviceStep_.get());
+  for (Slot& slot : slots_) {
+    slot = {allocatePinned(planBytes(mostWork)), allocatePinned(stepBytes),
+            allocatePinned((limits.outputs + 1) * sizeof(Result)), createEvent(), createEvent()};
+  }
+  context.load(fetch);
+}
+
+StepShape StepQueue::begin(const Step& step, int targetParts) {
+  const Slot& next = slot(begun_);
+  auto& plan = *static_cast<StepPlan*>(next.plan.get());
+  plan.results = static_cast<Result*>(next.results.get());
+  const StepShape shape = planStep(step, targetParts, plan);
+  const size_t stepBytes = std::max(sizeof(Step), step.words * sizeof(int32_t));
+  std::memcpy(next.step.get(), &step, stepBytes);
+
+  const Transfer planTransfer = transferOf(devicePlan_, next.plan, planBytes(shape.decodeCount + shape.prefillCount));
+  const Transfer stepTransfer = transferOf(deviceStep_, next.step, stepBytes);
+  check(cudaEventRecord(next.started.get(), context_.stream), "starting a step");
+  context_.fence();
+  context_.launch(fetch, {dim3(ceilDivide(planTransfer.chunks + stepTransfer.chunks, kFetchThreads)), kFetchThreads},
+                  planTransfer, stepTransfer);
+  context_.fence();
+  return shape;
+}
+
+void StepQueue::end() { check(cudaEventRecord(slot(begun_++).ended.get(), context_.stream), "ending a step"); }
+
+bool StepQueue::oldestIsDone() const {
+  const cudaError_t status = cudaEventQuery(slots_[taken_ % slots_.size()].ended.get());
+  if (status == cudaErrorNotReady) return false;
+  check(status, "running a step");
+  return true;
+}
+
+double StepQueue::take(Result* results, int count) {
+  const Slot& oldest = slot(taken_++);
+  if (count > 0) std::memcpy(results, oldest.results.get(), count * sizeof(Result));
+  float milliseconds;
+  check(cudaEventElapsedTime(&milliseconds, oldest.started.get(), oldest.ended.get()), "timing a step");
+  return milliseconds;
+}
+
+}  // namespace octavo::cuda

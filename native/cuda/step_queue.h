@@ -1,0 +1,38 @@
+// Carries steps to the card and results back, with several steps in flight.
+#pragma once
+
+#include <array>
+
+#include "cuda/context.h"
+
+namespace octavo::cuda {
+
+// Both directions go through pinned memory that kernels address directly: a copy engine in the stream would
+// leave the card idle for several microseconds at each hand-over.
+class StepQueue {
+ public:
+  explicit StepQueue(Context& context);
+
+  // Plans the step and sends it. `end` follows its launches.
+  StepShape begin(const Step& step, int targetParts);
+  void end();
+  bool oldestIsDone() const;
+  // Takes the oldest step, which is done, and returns its milliseconds.
+  double take(Result* results, int count);
+
+ private:
+  using Event = std::shared_ptr<CUevent_st>;
+  struct Slot {
+    Allocation plan, step, results;
+    Event started, ended;
+  };
+
+  Slot& slot(uint64_t step) { return slots_[step % slots_.size()]; }
+
+  Context& context_;
+  Allocation devicePlan_, deviceStep_;
+  std::array<Slot, kMaxStepsInFlight> slots_;
+  uint64_t begun_ = 0, taken_ = 0;
+};
+
+}  // namespace octavo::cuda

@@ -1,0 +1,94 @@
+// Hopper's asynchronous tensor-core products, issued by a warpgroup of four warps.
+#pragma once
+
+#include "cuda/numeric.cuh"
+#include "cuda/ptx.cuh"
+
+namespace octavo::cuda {
+
+constexpr int kWarpgroup = 4 * kWarp;
+constexpr int kWarpgroupRows = 64;
+constexpr int kProductDepthBytes = 32;
+
+// An operand in shared memory: rows of 128 swizzled bytes, in runs of 8 rows that start on 1024-byte boundaries.
+__device__ inline uint64_t describeOperand(uint32_t address) {
+  constexpr uint64_t kSwizzle128 = 1ull << 62, kRunStride = uint64_t{1024 / 16} << 32;
+  return kSwizzle128 | kRunStride | (address & 0x3ffff) / 16;
+}
+
+// The same bytes read transposed: a row is one step along K, and columns go on in slabs `slabBytes` apart.
+__device__ inline uint64_t describeTransposedOperand(uint32_t address, int slabBytes) {
+  return describeOperand(address) | uint64_t(slabBytes / 16) << 16;
+}
+
+// Products read shared memory by another path than ordinary stores and cp.async write it.
+__device__ inline void exposeToProducts() { HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory"); }
+
+__device__ inline void beginProducts() { HOPPER_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
+__device__ inline void commitProducts() { HOPPER_ASM("wgmma.commit_group.sync.aligned;" :: : "memory"); }
+template <int kStillPending>
+__device__ void awaitProducts() {
+  HOPPER_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillPending) : "memory");
+}
+
+// The compiler does not know that products write their sums later. This keeps it from moving their uses.
+template <int N>
+__device__ void pin(float (&sums)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+template <int kRegisters>
+__device__ void growRegisters() {
+  HOPPER_ASM("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+__device__ void shrinkRegisters() {
+  HOPPER_ASM("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// PTX names every register of the sums. They come first among the operands, so the others start at %N.
+// clang-format off
+#define NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define NAMES_16 NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define TEN_NAMES(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
+#define NAMES_32 NAMES_16 ",%16,%17,%18,%19" TEN_NAMES(2) ",%30,%31"
+#define NAMES_64 NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39" TEN_NAMES(4) TEN_NAMES(5) ",%60,%61,%62,%63"
+#define NAMES_128 NAMES_64 ",%64,%65,%66,%67,%68,%69" TEN_NAMES(7) TEN_NAMES(8) TEN_NAMES(9) TEN_NAMES(10) \
+  TEN_NAMES(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
+#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
+#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
+#define PRODUCT(shape, N, operands, keep, flags) \
+  HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, " keep ", 0; wgmma.mma_async.sync.aligned." shape \
+             " {" NAMES_##N "}, " operands ", keep, " flags "; }" : SUMS_##N(0) : "l"(a), "l"(b), "r"(int{accumulate}))
+// sums[64 × columns] (+)= a[64 × 32 bytes] · b[columns × 32 bytes]ᵀ. Warp w has rows 16 w on, and each run of
+// four sums is laid out as in multiplyAdd.
+#define DEFINE_PRODUCT(columns, N, operands, keep) \
+  template <typename Element> \
+  __device__ void multiplyAsync(float (&sums)[N], uint64_t a, uint64_t b, bool accumulate) { \
+    if constexpr (sizeof(Element) == 1) { \
+      PRODUCT("m64n" #columns "k32.f32.e4m3.e4m3", N, operands, keep, "1, 1"); \
+    } else { \
+      PRODUCT("m64n" #columns "k16.f32.bf16.bf16", N, operands, keep, "1, 1, 0, 0"); \
+    } \
+  }
+DEFINE_PRODUCT(16, 8, "%8, %9", "%10")
+DEFINE_PRODUCT(32, 16, "%16, %17", "%18")
+DEFINE_PRODUCT(64, 32, "%32, %33", "%34")
+DEFINE_PRODUCT(128, 64, "%64, %65", "%66")
+DEFINE_PRODUCT(256, 128, "%128, %129", "%130")
+// sums[64 × columns] += a[64 × 16] · b[16 × columns] in bf16, with `a` as in multiplyAdd and `b` transposed.
+#define DEFINE_REGISTER_PRODUCT(columns, N, operands) \
+  __device__ inline void multiplyAddAsync(float (&sums)[N], const uint32_t (&a)[4], uint64_t b) { \
+    HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" NAMES_##N "}, " operands \
+               ", 1, 1, 1, 1;" : SUMS_##N(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
+  }
+DEFINE_REGISTER_PRODUCT(64, 32, "{%32,%33,%34,%35}, %36")
+DEFINE_REGISTER_PRODUCT(128, 64, "{%64,%65,%66,%67}, %68")
+// clang-format on
+
+}  // namespace octavo::cuda
