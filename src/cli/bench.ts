@@ -1,4 +1,4 @@
-import { Command, Option } from "commander";
+import { Command, InvalidArgumentError, Option } from "commander";
 import type { SweepOptions } from "../bench/serve/run.js";
 import { integerFrom, jsonObject } from "./values.js";
 

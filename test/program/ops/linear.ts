@@ -57,7 +57,7 @@ const LARGE_SHAPES = [
   [8192, 4096],
   [1024, 3072],
   [2112, 7168],
-  [28672, 1024],
+  [17408, 512],
 ];
 
 /** Drops what a format rules out. Only a linear that quantises its input is asked for f8. */
