@@ -14,11 +14,14 @@ export interface GptVariant {
   transposed: boolean;
   /** All queries share one key and one value. */
   multiQuery: boolean;
+  /** Scores are also divided by the layer's number, counted from 1. */
+  scaleByDepth?: boolean;
   /** Finds the heads in `c_attn`. */
   findHeads(source: StoredLinear, shape: HeadShape): QueryKeyValue;
 }
 
-export function gptFamily(config: Config, { transposed, multiQuery, findHeads }: GptVariant): Architecture {
+export function gptFamily(config: Config, variant: GptVariant): Architecture {
+  const { transposed, multiQuery, scaleByDepth, findHeads } = variant;
   const hidden = config.count("n_embd");
   const width = config.count("n_inner", 4 * hidden);
   const heads = config.count("n_head", undefined, HEAD_LIMIT);
@@ -31,7 +34,6 @@ export function gptFamily(config: Config, { transposed, multiQuery, findHeads }:
   const activation = config.lookUp("activation_function", ACTIVATIONS, "gelu_new");
   const tied = config.flag("tie_word_embeddings", true);
   const scale = config.flag("scale_attn_weights", true) ? headSize ** -0.5 : 1;
-  const scaleByDepth = config.flag("scale_attn_by_inverse_layer_idx", false);
 
   function buildLayer(shard: Shard, prefix: string, layer: number): DecoderLayer {
     const linear = (name: string, rows: number, columns: number): StoredLinear =>
@@ -72,5 +74,6 @@ export function gptFamily(config: Config, { transposed, multiQuery, findHeads }:
 }
 
 export function gpt2(config: Config): Architecture {
-  return gptFamily(config, { transposed: true, multiQuery: false, findHeads: stackedHeads });
+  const scaleByDepth = config.flag("scale_attn_by_inverse_layer_idx", false);
+  return gptFamily(config, { transposed: true, multiQuery: false, scaleByDepth, findHeads: stackedHeads });
 }

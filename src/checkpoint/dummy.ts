@@ -41,7 +41,9 @@ class Pool implements ByteSource {
 
   private view(position: number, length: number): Uint8Array {
     const start = position % this.pattern.length;
-    if (start + length > this.repeated.length) this.repeated = Buffer.alloc(this.pattern.length + length, this.pattern);
+    if (start + length > this.repeated.length) {
+      this.repeated = Buffer.alloc(this.pattern.length + 2 ** Math.ceil(Math.log2(length)), this.pattern);
+    }
     return this.repeated.subarray(start, start + length);
   }
 }

@@ -2,8 +2,9 @@ import { lengthOf, type Range } from "../checkpoint/range.js";
 import { UserError } from "../errors.js";
 import { MATRIX_ROW_MULTIPLE, ROW_GROUP, SCALE_COLUMNS } from "../program/ops.js";
 import { roundUp } from "../program/tensors.js";
+import { BLOCK_EDGE } from "./format.js";
 import type { StoredLinear } from "./reader.js";
-import type { Fp8Scales } from "./scales.js";
+import { type Fp8Scales, scaleGrid } from "./scales.js";
 
 /** Some rows of a stored linear, and where they land. */
 export interface Piece {
@@ -37,32 +38,25 @@ export function groupSpacing(layout: MatrixLayout): number {
   return layout.interleaved ? 2 * ROW_GROUP : ROW_GROUP;
 }
 
-/** Visits each run of up to ROW_GROUP source rows, with the matrix row that it starts at. */
-function forEachGroup(layout: MatrixLayout, visit: (source: StoredLinear, rows: Range, target: number) => void): void {
+/** Arranges a vector of each source as its rows are arranged. */
+function gatherRows(layout: MatrixLayout, vectorOf: (source: StoredLinear) => Float32Array | undefined): Float32Array {
+  const values = new Float32Array(paddedShape(layout).rows);
+  const spacing = groupSpacing(layout);
   for (const { source, rows, targetRow } of layout.pieces) {
-    for (let start = rows.start, target = targetRow; start < rows.end; start += ROW_GROUP) {
-      visit(source, { start, end: Math.min(start + ROW_GROUP, rows.end) }, target);
-      target += groupSpacing(layout);
+    const vector = vectorOf(source)?.subarray(rows.start, rows.end) ?? [];
+    for (let row = 0; row < vector.length; row++) {
+      values[targetRow + Math.floor(row / ROW_GROUP) * spacing + (row % ROW_GROUP)] = vector[row];
     }
   }
-}
-
-function gatherRows(layout: MatrixLayout, valueAt: (source: StoredLinear, row: number) => number): Float32Array {
-  const values = new Float32Array(paddedShape(layout).rows);
-  forEachGroup(layout, (source, rows, target) => {
-    for (let row = rows.start; row < rows.end; row++) values[target + row - rows.start] = valueAt(source, row);
-  });
   return values;
 }
 
 export function gatherBias(layout: MatrixLayout): Float32Array | undefined {
-  if (!layout.pieces.some((piece) => piece.source.bias)) return undefined;
-  return gatherRows(layout, (source, row) => source.bias?.[row] ?? 0);
+  return layout.pieces.some((piece) => piece.source.bias) ? gatherRows(layout, (source) => source.bias) : undefined;
 }
 
-/** A scale for each row is exact even where fused modules each have their own. */
 export function gatherRowScales(layout: MatrixLayout): Float32Array {
-  return gatherRows(layout, (source, row) => (source.scales as Fp8Scales).at(row, 0));
+  return gatherRows(layout, (source) => source.scales?.values);
 }
 
 /** Repeats block scales onto a grid of ROW_GROUP rows, so that a piece may start or end inside a block. */
@@ -70,16 +64,20 @@ export function gatherBlockScales(layout: MatrixLayout): Float32Array {
   const shape = paddedShape(layout);
   const across = Math.ceil(shape.columns / SCALE_COLUMNS);
   const values = new Float32Array((shape.rows / ROW_GROUP) * across);
-  forEachGroup(layout, ({ weight, scales }, rows, target) => {
-    if (rows.start % ROW_GROUP !== 0) {
+  const firstBlock = Math.floor(layout.columns.start / BLOCK_EDGE);
+  for (const { source, rows, targetRow } of layout.pieces) {
+    if (lengthOf(rows) > 0 && rows.start % ROW_GROUP !== 0) {
       throw new UserError(
-        `Tensor ${weight.name} has block scales, so its parts must start on multiples of ${ROW_GROUP} rows`,
+        `Tensor ${source.weight.name} has block scales, so its parts must start on multiples of ${ROW_GROUP} rows`,
       );
     }
-    for (let block = 0; block < across; block++) {
-      const column = layout.columns.start + block * SCALE_COLUMNS;
-      values[(target / ROW_GROUP) * across + block] = (scales as Fp8Scales).at(rows.start, column);
+    const stored = (source.scales as Fp8Scales).values;
+    const storedAcross = scaleGrid("block", source).columns;
+    for (let row = rows.start, target = targetRow; row < rows.end; row += ROW_GROUP, target += groupSpacing(layout)) {
+      const from = Math.floor(row / BLOCK_EDGE) * storedAcross + firstBlock;
+      const to = Math.floor(target / ROW_GROUP) * across;
+      for (let block = 0; block < across; block++) values[to + block] = stored[from + block];
     }
-  });
+  }
   return values;
 }

@@ -14,16 +14,10 @@ export interface LinearShape {
 
 export interface Fp8Scales {
   layout: ScaleLayout;
-  /** The scale of one weight. */
-  at(row: number, column: number): number;
+  /** One scale for each row; or with blocks, a row-major grid of them. */
+  values: Float32Array;
   /** The activations' scale, if it is static. */
   input?: number;
-}
-
-/** The rows and columns that share a scale. */
-function tileOf(layout: ScaleLayout, { rows, columns }: LinearShape): [number, number] {
-  if (layout === "block") return [BLOCK_EDGE, BLOCK_EDGE];
-  return [layout === "channel" ? 1 : rows, columns];
 }
 
 export function storedShape({ rows, columns, transposed }: LinearShape): number[] {
@@ -32,8 +26,16 @@ export function storedShape({ rows, columns, transposed }: LinearShape): number[
 
 /** Scales are stored the same way round as their weights. */
 export function scaleGrid(layout: ScaleLayout, shape: LinearShape): LinearShape {
-  const [height, width] = tileOf(layout, shape);
-  return { ...shape, rows: Math.ceil(shape.rows / height), columns: Math.ceil(shape.columns / width) };
+  if (layout !== "block") return { ...shape, rows: layout === "channel" ? shape.rows : 1, columns: 1 };
+  return { ...shape, rows: Math.ceil(shape.rows / BLOCK_EDGE), columns: Math.ceil(shape.columns / BLOCK_EDGE) };
+}
+
+/** A scale for each row keeps per-tensor scales exact where fused modules each have their own. */
+function byRow(stored: Float32Array, layout: ScaleLayout, shape: LinearShape): Float32Array {
+  if (layout === "tensor") return new Float32Array(shape.rows).fill(stored[0]);
+  if (!shape.transposed) return stored;
+  const { rows, columns } = scaleGrid(layout, shape);
+  return stored.map((_, index) => stored[(index % columns) * rows + Math.floor(index / columns)]);
 }
 
 /** Writers differ on axes of length 1: a scalar is [], [1] or [1, 1]. */
@@ -57,23 +59,22 @@ export function readFp8Scales(
   module: string,
   shape: LinearShape,
 ): Fp8Scales {
-  const find = (spellings: readonly string[]): string =>
-    `${module}.${spellings.find((spelling) => checkpoint.has(`${module}.${spelling}`)) ?? spellings[0]}`;
+  const [weightNames, inputNames] = [storage.weightScaleNames, storage.inputScaleNames].map((spellings) =>
+    spellings.map((spelling) => `${module}.${spelling}`),
+  );
+  const present = (name: string): boolean => checkpoint.has(name);
 
-  const tensor = checkpoint.take(find(storage.weightScaleNames), SCALE_TYPES);
+  const tensor = checkpoint.take(weightNames.find(present) ?? weightNames[0], SCALE_TYPES);
   const shapes = storage.layouts.map((layout) => storedShape(scaleGrid(layout, shape)));
   const layout = storage.layouts.find((_, index) => sameLongAxes(shapes[index], tensor.shape));
   if (!layout) throw wrongShape(tensor, shapes);
   const values = readFloats(tensor);
   if (!values.every(Number.isFinite)) throw new UserError(`Scale ${tensor.name} holds NaN or infinity`);
 
-  const [height, width] = tileOf(layout, shape);
-  const grid = scaleGrid(layout, shape);
-  const [down, across] = shape.transposed ? [1, grid.rows] : [grid.columns, 1];
-  const inputName = find(storage.inputScaleNames);
+  const inputName = inputNames.find(present) ?? (storage.staticInput ? inputNames[0] : undefined);
   return {
     layout,
-    at: (row, column) => values[Math.floor(row / height) * down + Math.floor(column / width) * across],
-    input: storage.staticInput || checkpoint.has(inputName) ? readScalarScale(checkpoint, inputName) : undefined,
+    values: byRow(values, layout, shape),
+    input: inputName ? readScalarScale(checkpoint, inputName) : undefined,
   };
 }

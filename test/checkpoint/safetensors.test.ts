@@ -130,6 +130,14 @@ describe("an index", () => {
     checkpoint.close();
   });
 
+  test("settles which copy of a repeated tensor counts", async () => {
+    const stale = oneTensor("a", "F32", [1], Float32Array.of(7));
+    const files = { [INDEX]: indexOf({ b: "1", a: "2", c: "3" }), 1: stale, 2: matrixFile, 3: stale };
+    const checkpoint = await openCheckpoint(folderWith(files));
+    expect(readFloats(checkpoint.take("a", FLOAT_TYPES))).toEqual(counting);
+    checkpoint.close();
+  });
+
   test("cannot name a file outside its folder", async () => {
     const root = folderWith({ "outside.safetensors": matrixFile });
     const folder = join(root, "model");
@@ -150,7 +158,7 @@ describe("an index", () => {
     [{ [INDEX]: indexOf({ a: "gone.safetensors" }) }, /Cannot open .*gone\.safetensors/],
     [{ [INDEX]: indexOf({ a: "." }) }, /is not a regular file/],
     [{ [INDEX]: "{}" }, /has no weight_map/],
-    [{ [INDEX]: indexOf({ a: "1", b: "2" }), 1: matrixFile, 2: matrixFile }, /Tensor a is in both/],
+    [{ [INDEX]: indexOf({ b: "1", c: "2" }), 1: matrixFile, 2: matrixFile }, /Tensor a is in both/],
     [{ "pytorch_model.bin": "" }, /weights must be in safetensors files/],
   ])("reports fault %#", async (files, message) => {
     await expect(openCheckpoint(folderWith(files))).rejects.toThrow(message);

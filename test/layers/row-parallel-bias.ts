@@ -1,5 +1,6 @@
 import { join } from "node:path";
 import { expect, test } from "vitest";
+import { decodeStep } from "../../src/bench/kernels/step.js";
 import { Config } from "../../src/checkpoint/config.js";
 import { openCheckpoint } from "../../src/checkpoint/folder.js";
 import { RowParallelLinear } from "../../src/layers/linear.js";
@@ -12,7 +13,6 @@ import { recognizeFormat } from "../../src/quant/recognize.js";
 import { runTransfers } from "../../src/quant/transfer.js";
 import { TEST_FORMATS } from "../support/checkpoint-formats.js";
 import { testPlan } from "../support/listing-device.js";
-import { scoringStep } from "../support/model-ranks.js";
 import { scratchFolders } from "../support/scratch-folders.js";
 import { scalar, type TestTensor, writeSafetensors } from "../support/stored-tensors.js";
 
@@ -69,7 +69,7 @@ async function partialSum(kind: "cpu" | "cuda", folder: string, format: "bf16" |
     expect(ops.map(({ op }) => op)).toEqual(group.size === 1 ? ["linear"] : ["linear", "allReduce"]);
     const arena = planArena(ops);
     arena.place(device.allocate(arena.bytes));
-    device.run(device.compile([ops[0]], { capture: false }), scoringStep([0, 0], 0, 1));
+    device.run(device.compile([ops[0]], { capture: false }), decodeStep(1));
     device.wait();
     const bits = new Uint16Array(ROWS);
     device.download(output.buffer, output.offset, bits);

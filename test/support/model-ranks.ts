@@ -2,29 +2,19 @@
 
 import { Piscina } from "piscina";
 import { afterAll } from "vitest";
+import { buildStep } from "../../src/bench/kernels/step.js";
 import type { ModelPlan, ModelSource } from "../../src/model/api.js";
 import { loadAddon } from "../../src/program/addon.js";
-import { HEADER_WORDS, Header, SEQUENCE_WORDS, SequenceField } from "../../src/program/step-layout.js";
 import { testPlan } from "./listing-device.js";
 
 const BLOCKS = [5, 2, 7, 0, 3, 6, 1, 4];
 
 /** Rows `start` to `end` of one sequence, each scoring the token after it. */
-export function scoringStep(tokens: number[], start: number, end: number) {
-  const rows = Array.from({ length: end - start }, (_, row) => row);
-  const words = new Array(HEADER_WORDS + SEQUENCE_WORDS).fill(0);
-  const append = (list: number[]) => words.push(...list) - list.length;
-  const field = (name: keyof typeof SequenceField) => HEADER_WORDS + SequenceField[name];
-  words[Header.tokens] = words[Header.outputs] = words[field("rowCount")] = rows.length;
-  words[Header.sequences] = 1;
-  words[Header.rowSequences] = append(rows.map(() => 0));
-  words[Header.outputRecords] = append(rows.flatMap((row) => [row, 0, 0]));
-  words[field("position")] = start;
-  words[field("blocks")] = append(BLOCKS);
-  words[field("newTokens")] = append(tokens);
-  words[field("newTokenCount")] = words[field("promptLength")] = tokens.length;
-  words[Header.words] = words.length;
-  return Int32Array.from(words);
+function scoringStep(tokens: number[], start: number, end: number) {
+  const outputs = Array.from({ length: end - start }, (_, row) => ({ row, draws: false, topCount: 0 }));
+  return buildStep([
+    { rows: end - start, position: start, blocks: BLOCKS, newTokens: tokens, newTokenPosition: 0, outputs },
+  ]);
 }
 
 /** Gives a function that returns, for each rank, the logprob of every token after the first. */
