@@ -1,12 +1,13 @@
 import { mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { beforeAll, describe, expect, onTestFinished, test } from "vitest";
+import { scratchFolders } from "../support/scratch-folders.js";
 import { startServer } from "../support/server.js";
-import { expectSensibleAnswer, run, scratchFolder } from "./support.js";
+import { expectSensibleAnswer, run } from "./support.js";
 
 // buildah's chroot isolation needs no engine and no registry, but it does need root.
 describe.runIf(process.getuid?.() === 0)("the CPU image", () => {
-  const scratch = scratchFolder();
+  const scratch = scratchFolders()();
   const env = { CONTAINERS_STORAGE_CONF: join(scratch, "storage.conf"), BUILDAH_ISOLATION: "chroot" };
   const buildah = (...args: string[]) => run("buildah", args, { env });
   let config: { Entrypoint: string[]; Healthcheck: { Test: string[] } };

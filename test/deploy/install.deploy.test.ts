@@ -3,10 +3,11 @@ import { join } from "node:path";
 import { pathToFileURL } from "node:url";
 import { beforeAll, expect, onTestFinished, test } from "vitest";
 import { writeTestCheckpoint } from "../support/checkpoints.js";
+import { scratchFolders } from "../support/scratch-folders.js";
 import { startServer } from "../support/server.js";
-import { run, scratchFolder } from "./support.js";
+import { run } from "./support.js";
 
-const scratch = scratchFolder();
+const scratch = scratchFolders()();
 const model = join(scratch, "model");
 // Shared by the installs, so only the first compiles the addon.
 const env = { XDG_CACHE_HOME: join(scratch, "cache") };

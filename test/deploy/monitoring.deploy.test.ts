@@ -6,8 +6,9 @@ import { join } from "node:path";
 import { afterAll, beforeAll, describe, expect, test, vi } from "vitest";
 import { parse, stringify } from "yaml";
 import { writeTestCheckpoint } from "../support/checkpoints.js";
+import { scratchFolders } from "../support/scratch-folders.js";
 import { type Server, spawnCli, startServer } from "../support/server.js";
-import { run, scratchFolder } from "./support.js";
+import { run } from "./support.js";
 
 const CONFIG = "deploy/prometheus/prometheus.yml";
 const dashboard = JSON.parse(readFileSync("deploy/grafana/octavo.json", "utf8"));
@@ -23,7 +24,7 @@ test("each alert fires when it should, and only then", async () => {
 });
 
 describe("in a Prometheus that scraped a server under load", () => {
-  const scratch = scratchFolder();
+  const scratch = scratchFolders()();
   let server: Server;
   let prometheus: ChildProcess;
   let address: string;

@@ -1,8 +1,5 @@
 import { execFile } from "node:child_process";
-import { mkdtempSync, rmSync } from "node:fs";
-import { tmpdir } from "node:os";
-import { join } from "node:path";
-import { afterAll, expect } from "vitest";
+import { expect } from "vitest";
 import type { Server } from "../support/server.js";
 
 /** Resolves with the standard output; a failure carries both outputs. */
@@ -13,13 +10,6 @@ export function run(command: string, args: string[], options: { cwd?: string; en
       error ? reject(new Error(error.message + stdout)) : resolve(stdout),
     );
   });
-}
-
-/** A folder outside the checkout that lasts until the file's tests end. */
-export function scratchFolder() {
-  const folder = mkdtempSync(join(tmpdir(), "octavo-deploy-"));
-  afterAll(() => rmSync(folder, { recursive: true }));
-  return folder;
 }
 
 /** The default model, which the server has to fetch and quantise, knows this. */

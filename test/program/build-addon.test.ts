@@ -1,18 +1,18 @@
-import { mkdtempSync, rmSync } from "node:fs";
-import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { expect, onTestFinished, test, vi } from "vitest";
 import { buildAddon } from "../../src/program/build-addon.js";
+import { scratchFolders } from "../support/scratch-folders.js";
+
+const newFolder = scratchFolders();
 
 test.each([
   ["CMake", "PATH"],
   ["a C++ compiler", "CXX"],
 ])("a machine without %s is told what to install", async (tool, variable) => {
-  const folder = mkdtempSync(join(tmpdir(), "octavo-build-"));
+  const folder = newFolder();
   vi.stubEnv(variable, join(folder, "missing"));
   onTestFinished(() => {
     vi.unstubAllEnvs();
-    rmSync(folder, { recursive: true });
   });
   const error = await buildAddon(folder, () => {}).catch((thrown) => thrown);
   expect(error).toMatchObject({ name: "UserError", message: expect.stringContaining(`needs ${tool}`) });

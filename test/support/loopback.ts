@@ -7,10 +7,6 @@ import { onTestFinished } from "vitest";
 export async function listenOnLoopback(listener: RequestListener) {
   const server = createServer(listener).listen(0, "127.0.0.1");
   await once(server, "listening");
-  const close = () => {
-    server.close();
-    server.closeAllConnections();
-  };
-  onTestFinished(close);
-  return { url: `http://127.0.0.1:${(server.address() as AddressInfo).port}`, close };
+  onTestFinished(() => server.close().closeAllConnections());
+  return { server, url: `http://127.0.0.1:${(server.address() as AddressInfo).port}` };
 }

@@ -1,9 +1,10 @@
+import { existsSync } from "node:fs";
 import { stat } from "node:fs/promises";
-import { resolve } from "node:path";
+import { join, resolve } from "node:path";
 import type { Logger } from "pino";
 import { UserError } from "../../errors.js";
-import { fileSize, RepoCache } from "./cache.js";
-import { CONFIG_FILE, INDEX_FILE, SINGLE_WEIGHTS_FILE, shardNames } from "./files.js";
+import { listWeightFiles } from "../folder.js";
+import { RepoCache } from "./cache.js";
 import { type HubSettings, readHubSettings } from "./settings.js";
 
 export interface ResolveOptions {
@@ -25,14 +26,10 @@ const UPDATE_CHECK_MS = 1500;
 async function findCached(cache: RepoCache, revision: string, weights: boolean): Promise<string | undefined> {
   const commit = await cache.readRef(revision);
   if (commit === undefined) return undefined;
-  const has = async (name: string): Promise<boolean> => (await fileSize(cache.filePath(commit, name))) !== undefined;
-  const needed = [CONFIG_FILE];
-  if (weights) {
-    needed.push(
-      ...((await has(INDEX_FILE)) ? await shardNames(cache.filePath(commit, INDEX_FILE)) : [SINGLE_WEIGHTS_FILE]),
-    );
-  }
-  return (await Promise.all(needed.map(has))).every(Boolean) ? cache.snapshotFolder(commit) : undefined;
+  const folder = cache.snapshotFolder(commit);
+  const weightFiles = weights ? await listWeightFiles(folder).catch(() => undefined) : [];
+  const whole = weightFiles && ["config.json", ...weightFiles].every((name) => existsSync(join(folder, name)));
+  return whole ? folder : undefined;
 }
 
 function describeFailure(error: NodeJS.ErrnoException, repo: string, settings: HubSettings): string {
@@ -82,7 +79,7 @@ async function resolveRepo(repo: string, options: ResolveOptions): Promise<strin
 export async function resolveModelFolder(model: string, options: ResolveOptions): Promise<string> {
   const local = await stat(model).catch(() => undefined);
   if (local?.isDirectory()) return resolve(model);
-  if (local) throw new UserError(`${model} is a file. Name the folder that holds the model's ${CONFIG_FILE}.`);
+  if (local) throw new UserError(`${model} is a file. Name the folder that holds the model's config.json.`);
   if (!HUB_ID.test(model)) throw new UserError(`There is no folder ${model}, and it is not a hub id (OWNER/NAME).`);
   return resolveRepo(model, options);
 }

@@ -3,10 +3,10 @@ import type { Logger } from "pino";
 import { UserError } from "../../errors.js";
 import { withFileLock } from "../../file-lock.js";
 import { formatBytes, startProgress } from "../../progress.js";
+import { INDEX_FILE, listWeightFiles, SINGLE_FILE } from "../folder.js";
 import { downloadBlob } from "./blob.js";
 import { fileSize, type RepoCache } from "./cache.js";
 import type { HubClient, Listing, RemoteFile } from "./client.js";
-import { CONFIG_FILE, INDEX_FILE, OPTIONAL_FILES, SINGLE_WEIGHTS_FILE, shardNames } from "./files.js";
 
 export interface SnapshotJob {
   client: HubClient;
@@ -16,6 +16,14 @@ export interface SnapshotJob {
 }
 
 const PARALLEL_FILES = 8;
+/** What the server reads besides the config and the weights, where a repository has it. */
+const OPTIONAL_FILES = [
+  "generation_config.json",
+  "tokenizer.json",
+  "tokenizer_config.json",
+  "special_tokens_map.json",
+  "chat_template.jinja",
+];
 
 async function downloadFile(
   { client, cache, listing: { commit } }: SnapshotJob,
@@ -65,12 +73,10 @@ async function downloadMissing(job: SnapshotJob, names: string[], what: string):
 /** Fetches what the snapshot lacks. The config goes first, since a gated model lists its files but refuses them. */
 export async function fillSnapshot(job: SnapshotJob, weights: boolean): Promise<void> {
   const { commit, files } = job.listing;
-  await downloadMissing(job, [CONFIG_FILE], "config");
+  await downloadMissing(job, ["config.json"], "config");
   const present = [...OPTIONAL_FILES, ...(weights ? [INDEX_FILE] : [])].filter((name) => files.has(name));
   await downloadMissing(job, present, "tokenizer");
   if (!weights) return;
-  const names = files.has(INDEX_FILE)
-    ? await shardNames(job.cache.filePath(commit, INDEX_FILE))
-    : [SINGLE_WEIGHTS_FILE];
+  const names = files.has(INDEX_FILE) ? await listWeightFiles(job.cache.snapshotFolder(commit)) : [SINGLE_FILE];
   await downloadMissing(job, names, "weights");
 }

@@ -1,5 +1,4 @@
-import { mkdtempSync, readFileSync, rmSync } from "node:fs";
-import { tmpdir } from "node:os";
+import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { json } from "node:stream/consumers";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -7,7 +6,9 @@ import { afterEach, beforeEach, expect, test, vi } from "vitest";
 import { CompletionClient } from "../../../src/bench/serve/client.js";
 import { benchCommand } from "../../../src/cli/bench.js";
 import { listenOnLoopback } from "../../support/loopback.js";
+import { scratchFolders } from "../../support/scratch-folders.js";
 
+const newFolder = scratchFolders();
 const TOKEN = 'data: {"choices":[{"text":"é"}],"usage":null}\n\n';
 const usage = (tokens: number) => `data: {"choices":[],"usage":{"completion_tokens":${tokens}}}\n\ndata: [DONE]\n\n`;
 const bench = (...args: string[]) => benchCommand().parseAsync(args, { from: "user" });
@@ -25,7 +26,7 @@ async function startServer(reply = (response, body) => response.end(TOKEN.repeat
 }
 
 beforeEach(() => {
-  folder = mkdtempSync(join(tmpdir(), "octavo-bench-"));
+  folder = newFolder();
   printed = [];
   for (const stream of ["log", "error"] as const)
     vi.spyOn(console, stream).mockImplementation((line) => printed.push(line));
@@ -33,7 +34,6 @@ beforeEach(() => {
 
 afterEach(() => {
   vi.restoreAllMocks();
-  rmSync(folder, { recursive: true });
 });
 
 test("a sweep sends what was asked for, and counts tokens from usage", async () => {

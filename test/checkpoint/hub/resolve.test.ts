@@ -4,22 +4,24 @@ import { once } from "node:events";
 import {
   existsSync,
   mkdirSync,
-  mkdtempSync,
   readdirSync,
   readFileSync,
   readlinkSync,
-  rmSync,
   statSync,
   symlinkSync,
   writeFileSync,
 } from "node:fs";
-import { tmpdir } from "node:os";
+import { connect } from "node:net";
 import { dirname, join } from "node:path";
+import { pipeline } from "node:stream";
 import { promisify } from "node:util";
 import { afterEach, beforeEach, describe, expect, test, vi } from "vitest";
 import { resolveModelFolder } from "../../../src/checkpoint/hub/resolve.js";
+import { listenOnLoopback } from "../../support/loopback.js";
+import { scratchFolders } from "../../support/scratch-folders.js";
 import { REPO, refuse, sha256, startMockHub } from "./mock-hub.js";
 
+const newFolder = scratchFolders();
 const WEIGHTS = randomBytes(300_000);
 const FILES = { "config.json": "{}\n", "tokenizer.json": '{"a":1}', "model.safetensors": WEIGHTS };
 const logger = { info: vi.fn(), warn: vi.fn() };
@@ -59,7 +61,7 @@ async function expectNothingServable() {
 }
 
 beforeEach(async () => {
-  home = mkdtempSync(join(tmpdir(), "octavo-hub-"));
+  home = newFolder();
   hub = await startMockHub(FILES);
   for (const name of Object.keys(process.env)) {
     if (/^(HF_|HUGGING|TRANSFORMERS_)|_proxy$/i.test(name)) vi.stubEnv(name, undefined);
@@ -71,7 +73,6 @@ beforeEach(async () => {
 afterEach(() => {
   vi.unstubAllEnvs();
   vi.clearAllMocks();
-  rmSync(home, { recursive: true });
 });
 
 describe("the cache", () => {
@@ -204,6 +205,19 @@ describe("a broken transfer", () => {
   });
 });
 
+test("requests go through the proxy that the environment names", async () => {
+  const proxy = await listenOnLoopback((_, response) => refuse(response, 502));
+  const tunnels: string[] = [];
+  proxy.server.on("connect", (request, socket) => {
+    tunnels.push(request.url);
+    socket.write("HTTP/1.1 200 OK\r\n\r\n");
+    pipeline(socket, connect(Number(request.url.split(":")[1]), "127.0.0.1"), socket, () => {});
+  });
+  vi.stubEnv("HTTP_PROXY", proxy.url);
+  expectWholeWeights(await download());
+  expect(tunnels).toContain(new URL(hub.url).host);
+});
+
 describe("without the hub", () => {
   test("offline mode serves the cache and sends nothing", async () => {
     const folder = await download();
@@ -282,7 +296,7 @@ describe("errors", () => {
 
   test.each(["../../../escaped", "/escaped", "a\\..\\escaped"])("the index cannot name %s", async (name) => {
     hub.push("main", { "config.json": "{}", "model.safetensors.index.json": index(name), [name]: "x" });
-    await expect(download()).rejects.toThrow("outside the model's folder");
+    await expect(download()).rejects.toThrow("not a file inside its folder");
     expect(hub.transfers("escaped")).toEqual([]);
   });
 
