@@ -2,7 +2,8 @@
 # docker build --target cpu -t octavo:cpu .
 ARG BASE_IMAGE=debian:bookworm-slim
 ARG NODE_IMAGE=node:24-bookworm-slim
-ARG CUDA_IMAGE=nvidia/cuda:13.0.2-devel-ubuntu24.04
+# Its NCCL has to load on BASE_IMAGE, so this Ubuntu must not be the newer of the two systems.
+ARG CUDA_IMAGE=nvidia/cuda:13.0.2-devel-ubuntu22.04
 
 FROM ${NODE_IMAGE} AS source
 RUN apt-get update && apt-get install -y --no-install-recommends cmake g++ make
@@ -18,7 +19,7 @@ RUN deploy/image/stage.sh /opt/octavo -DOCTAVO_CUDA=OFF
 FROM ${CUDA_IMAGE} AS toolkit
 FROM source AS build-cuda
 COPY --from=toolkit /usr/local/cuda-13.0 /usr/local/cuda
-COPY --from=toolkit /usr/include/nccl.h /usr/local/cuda/include/
+COPY --from=toolkit /usr/include/nccl.h /usr/include/
 RUN deploy/image/stage.sh /opt/octavo -DOCTAVO_CUDA=ON
 
 FROM ${BASE_IMAGE} AS runtime
@@ -44,4 +45,5 @@ ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_REQUIRE_CUDA="cuda>=13.0" \
     LD_LIBRARY_PATH=/opt/octavo/lib:/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 COPY --from=toolkit /usr/lib/*-linux-gnu/libnccl.so.2.* /opt/octavo/lib/libnccl.so.2
+RUN ! ldd /opt/octavo/lib/libnccl.so.2 2>&1 | grep "not found"
 COPY --from=build-cuda /opt/octavo /opt/octavo
