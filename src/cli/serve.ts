@@ -7,6 +7,7 @@ import type { Engine } from "../engine/api.js";
 import { UserError } from "../errors.js";
 import type { HttpServer } from "../http/server.js";
 import { createLogger } from "../log.js";
+import { ensureAddonBuilt } from "../program/installed-addon.js";
 import { type Model, startEngine } from "../ranks/start.js";
 import type { TextModel } from "../text/text-model.js";
 import type { ServeFlags } from "./serve-flags.js";
@@ -122,6 +123,7 @@ export async function serve(flags: ServeFlags): Promise<void> {
   if (flags.ignored.length > 0) logger.info(`These flags have no effect in Octavo: ${flags.ignored.join(", ")}`);
   if (["float16", "half"].includes(flags.dtype)) logger.info(`--dtype ${flags.dtype} computes in bfloat16`);
   await checkPortIsFree(flags);
+  await ensureAddonBuilt(logger);
   const { engine, server } = await start(flags, logger);
 
   const exitAfter = async (timeoutSeconds: number): Promise<void> => {

@@ -140,8 +140,8 @@ async function launch(ranks: RankGroup, options: EngineOptions): Promise<Engine>
   const { name, kernels: chosenKernels } = reports[0].traits;
   const weightBytes = reports.reduce((sum, report) => sum + report.weightBytes, 0);
   logger.info(
-    { ranks: ranks.size, kernels: chosenKernels, threads: devices[0].threads },
-    `Loaded ${model.summary.architecture} (${model.summary.format}) on ${name}, reading ${formatBytes(weightBytes)} of weights a step`,
+    { checkpoint: model.summary.format, ranks: ranks.size, kernels: chosenKernels, threads: devices[0].threads },
+    `Loaded ${model.summary.architecture} on ${name}, reading ${formatBytes(weightBytes)} of weights a step`,
   );
 
   const { blockCount, maxModelLength } = fitContext({
