@@ -9,11 +9,15 @@ const CLI = fileURLToPath(new URL("../../dist/cli/main.js", import.meta.url));
 
 export interface ServerOptions {
   env?: Record<string, string | undefined>;
+  /** Runs another copy of the CLI than the checkout's. */
+  command?: string[];
 }
 
 /** Runs `octavo ARGS`. `exited` gives the exit code, or the signal that ended it. */
-export function spawnCli(args: string[], { env }: ServerOptions = {}) {
-  const child = spawn(process.execPath, [CLI, ...args], { env: { ...process.env, VLLM_API_KEY: undefined, ...env } });
+export function spawnCli(args: string[], { env, command = [process.execPath, CLI] }: ServerOptions = {}) {
+  const child = spawn(command[0], [...command.slice(1), ...args], {
+    env: { ...process.env, VLLM_API_KEY: undefined, ...env },
+  });
   let output = "";
   for (const stream of [child.stdout, child.stderr]) {
     // Only the end of a very long log is kept.
