@@ -119,6 +119,7 @@ struct Checker {
 
   void operator()(const EmbedOp& op) const {
     checkType(op.history.dtype, "history", {i32});
+    require(op.table.dtype != f8 && op.positions.dtype != f8, "a table has no scales, so it cannot be f8");
     checkActivations(op.output, "output", {bf16, f32});
     checkShape(op.output, "output", op.output.rows, op.table.columns);
     require(!op.positions || op.positions.columns == op.table.columns, "positions and table differ in width");

@@ -24,7 +24,8 @@ class Noise {
   // The noise is below -log(uniform), which rules most tokens out with no logarithm.
   OCTAVO_SHARED float uniform(int token) const {
     const auto bits = static_cast<uint32_t>(mix(key_ + kGolden * static_cast<uint64_t>(token + 1)) >> 32);
-    return fminf((static_cast<float>(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
+    const float share = (static_cast<float>(bits) + 0.5f) * 0x1p-32f;
+    return share < 1 ? share : 1 - 0x1p-24f;
   }
 
  private:

@@ -4,13 +4,14 @@ import { join } from "node:path";
 import { promisify } from "node:util";
 import { expect, test } from "vitest";
 import { shareOfCeiling } from "../../src/bench/kernels/measure.js";
-import { SCRATCH } from "../support/scratch-folders.js";
+import { scratchFolders } from "../support/scratch-folders.js";
 
+const scratchFolder = scratchFolders();
 const bench = (...args: string[]) =>
   promisify(execFile)(process.execPath, ["dist/cli/main.js", "bench", "kernels", "--device", "cpu", ...args]);
 
 test("prints and saves the cases that the filter picks", async () => {
-  const path = join(await SCRATCH, "kernels.json");
+  const path = join(scratchFolder(), "kernels.json");
   const names = [
     "linear 576x576 block rows=4",
     "attention decode 9/3x64 f8 streams=16 context=192 rows=1",

@@ -145,6 +145,7 @@ describe("compile", () => {
     ["not within the matrix's 16", { ...pack, groupSpacing: 16 }],
     ["an f8 source needs an f8 matrix", { ...pack, source: f8Rows }],
     ["scales go with a wider source", { ...pack, matrix: linear.weight }],
+    ["a table has no scales", { ...embed, table: linear.weight }],
     ["history cannot be f32", { ...embed, history: vector }],
     ["a vocabulary of 17 does not fit 16", { ...sample, vocabulary: 17 }],
     ["the device has no group", { op: "allReduce", tensor: vector }],

@@ -14,4 +14,15 @@ using Floats = Vector<float, kLanes>;
 inline Floats multiplyAdd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats widenHalves(Vector<uint16_t, kLanes> halves) { return _mm256_cvtph_ps((__m128i)halves); }
 
+constexpr float kF8Gain = 256;
+constexpr int f8IndexInStep(unsigned lane, unsigned column) { return column * kLanes + lane; }
+
+// The bits of an f8, moved to their places in an f16, are its value / 256. The NaN code reads as 480. Going through
+// f16 avoids FP32 subnormals, which Intel's cores handle in microcode.
+inline Floats widenF8(const F8* step, int column) {
+  const __m256i codes = _mm256_cvtepi8_epi16(loadUnaligned<__m128i>(step + column / 2 * 2 * kLanes));
+  const __m256i halves = _mm256_slli_epi16(codes, 7) & _mm256_set1_epi16(~0x4000);
+  return _mm256_cvtph_ps(column % 2 == 0 ? _mm256_castsi256_si128(halves) : _mm256_extracti128_si256(halves, 1));
+}
+
 }  // namespace octavo::cpu::avx2

@@ -20,20 +20,14 @@ inline Floats widenHalves(Vector<uint16_t, kLanes> halves) { return _mm512_maskz
 // table for each byte of the result.
 struct alignas(64) F8Tables {
   uint8_t low[128], high[128];
-  uint8_t order[64];  // Puts a step's codes where unpacking bytes will leave each lane with a pair.
 
-  constexpr F8Tables() : low(), high(), order() {
+  constexpr F8Tables() : low(), high() {
     for (int code = 0; code < 128; ++code) {
       const int exponent = code >> 3;
       const float value = (exponent == 0 ? code : (8 + code % 8) << (exponent - 1)) * 0x1p-9f;
       const uint32_t bits = code == 127 ? 0x7fc0 : std::bit_cast<uint32_t>(value) >> 16;
       low[code] = bits & 0xff;
       high[code] = bits >> 8;
-    }
-    for (int index = 0; index < 64; ++index) {
-      const int lane = index / 16 * 4 + index % 8 / 2;
-      const int depth = index % 16 / 8 * 2 + index % 2;
-      order[index] = depth * kLanes + lane;
     }
   }
 };
@@ -43,16 +37,15 @@ inline constexpr F8Tables kF8Tables;
 #define OCTAVO_PAIR_MATH
 struct PairMath {
   using Input = Bf16;
-  using Operand = Vector<int32_t, kLanes>;
+  using Operand = Vector<uint32_t, kLanes>;
   static constexpr int kDepth = 2;
-  static constexpr float kF8Gain = 1;
 
   static Operand broadcast(const Bf16* input) { return (Operand)_mm512_set1_epi32(loadUnaligned<int32_t>(input)); }
 
   static Operand decode(const Bf16* step, int part) { return loadUnaligned<Operand>(step + part * kDepth * kLanes); }
 
   static Operand decode(const F8* step, int part) {
-    const __m512i codes = _mm512_maskz_permutexvar_epi8(-1, load(kF8Tables.order), load(step));
+    const __m512i codes = load(step);
     const __m512i low = lookUp(kF8Tables.low, codes);
     const __m512i high = lookUp(kF8Tables.high, codes) | (codes & _mm512_set1_epi8(-128));
     return (Operand)(part == 0 ? _mm512_unpacklo_epi8(low, high) : _mm512_unpackhi_epi8(low, high));
@@ -68,5 +61,15 @@ struct PairMath {
     return _mm512_permutex2var_epi8(load(table), codes, load(table + 64));
   }
 };
+
+constexpr float kF8Gain = 1;
+// Unpacking bytes works within 128 bits. In this order, it leaves each lane with a pair of its own columns.
+constexpr int f8IndexInStep(unsigned lane, unsigned column) {
+  return lane / 4 * 16 + column / 2 * 8 + lane % 4 * 2 + column % 2;
+}
+
+inline Floats widenF8(const F8* step, int column) {
+  return widenOfPair<kLanes>(PairMath::decode(step, column / 2), column % 2);
+}
 
 }  // namespace octavo::cpu::avx512

@@ -3,7 +3,9 @@
 //   kAccumulators  registers that a product may keep sums in
 //   multiplyAdd    a · b + c
 //   widenHalves    f16 bits to floats
-//   PairMath       if it can multiply bf16 without widening it (see FloatMath in kernels/product.h)
+//   f8IndexInStep  where a step of f8 keeps each lane's columns
+//   widenF8        one column of such a step, divided by kF8Gain
+//   PairMath        if it can multiply bf16 without widening it (see FloatMath in kernels/product.h)
 // Everything else is written once, on the compiler's vector types.
 #pragma once
 
@@ -31,6 +33,12 @@ template <typename T>
   T value;
   std::memcpy(&value, source, sizeof value);
   return value;
+}
+
+// One of the two bf16 values in each lane.
+template <int Lanes>
+[[gnu::always_inline]] inline Vector<float, Lanes> widenOfPair(Vector<uint32_t, Lanes> pairs, int which) {
+  return (Vector<float, Lanes>)(which == 0 ? pairs << 16 : pairs & 0xffff0000);
 }
 
 }  // namespace octavo::cpu

@@ -94,17 +94,17 @@ class Attender {
   const Stored*& tileAt(Half half, int key) const { return scratch_.tiles[static_cast<int>(half)][key / kLanes]; }
 
   void findTiles(Keys keys, int end) const {
-    for (const Half half : {Half::keys, Half::values}) {
-      Stored* spare = spareTiles_ + static_cast<int>(half) * kSegmentKeys * width_;
-      for (int key = keys.begin; key < keys.end; key += kLanes) {
-        tileAt(half, key) = cache_.tile(half, segment_ + key, end, spare + key * width_);
+    for (int key = keys.begin; key < keys.end; key += kLanes) {
+      for (const Half half : {Half::keys, Half::values}) {
+        Stored* spare = spareTiles_ + (static_cast<int>(half) * kSegmentKeys + key) * width_;
+        tileAt(half, key) = cache_.tile(half, segment_ + key, end, spare);
       }
     }
   }
 
   void score(int query, int count, Keys keys) const {
     Floats scales[kStripPanels];
-    std::fill_n(scales, kStripPanels, splat(op_.scale * op_.keyScale * kDecodeGain<Math, Stored>));
+    std::fill_n(scales, kStripPanels, splat(op_.scale * op_.keyScale * kDecodeGain<Stored>));
     for (int key = keys.begin; key < keys.end; key += kStripRows) {
       const void* panels[kStripPanels];
       for (int panel = 0; panel < kStripPanels; ++panel) {
@@ -156,7 +156,7 @@ class Attender {
 
   void addValues(int query, int count, Keys keys) const {
     Floats scales[kStripPanels];
-    std::fill_n(scales, kStripPanels, splat(op_.valueScale * kDecodeGain<Math, Stored>));
+    std::fill_n(scales, kStripPanels, splat(op_.valueScale * kDecodeGain<Stored>));
     for (int dimension = 0; dimension < width_; dimension += kStripRows) {
       const void* panels[kSegmentTiles * kStripPanels];
       for (int key = keys.begin, index = 0; key < keys.end; key += kLanes) {

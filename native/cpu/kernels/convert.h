@@ -24,15 +24,6 @@ template <typename Body>
   return body(float{});
 }
 
-// The bits of an f8, moved to their places in an f16, are the value divided by this. The NaN code reads as 480.
-constexpr float kF8AsHalfGain = 256;
-
-inline Floats widenF8AsHalves(const F8* source) {
-  const auto codes = __builtin_convertvector(loadUnaligned<Vector<int8_t, kLanes>>(source), Vector<int16_t, kLanes>);
-  return widenHalves(((Halves)codes << 7) & 0xbfff);
-}
-
-inline Floats load(const F8* source) { return widenF8AsHalves(source) * kF8AsHalfGain; }
 inline Floats load(const F16* source) { return widenHalves(loadUnaligned<Halves>(source)); }
 inline Floats load(const Bf16* source) {
   return (Floats)(__builtin_convertvector(loadUnaligned<Halves>(source), Words) << 16);

@@ -12,9 +12,11 @@ constexpr int kStripPanels = 4;
 constexpr int kStripRows = kStripPanels * kLanes;
 constexpr int kStripStepElements = kStripPanels * kStepElements;
 
-// A step is stored column after column, except that bf16 keeps each lane's neighbouring columns together.
+// A step is stored column after column, except that bf16 keeps each lane's neighbouring columns together, and f8 is
+// in whichever order decodes fastest.
 template <typename T>
 constexpr int indexInStep(unsigned lane, unsigned column) {
+  if (std::is_same_v<T, F8>) return f8IndexInStep(lane, column);
   return std::is_same_v<T, Bf16> ? (column / 2 * kLanes + lane) * 2 + column % 2 : column * kLanes + lane;
 }
 

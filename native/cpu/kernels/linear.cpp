@@ -13,7 +13,12 @@ constexpr int kBlockRows = 32 * kTileRows;
 
 Floats timesSigmoid(Floats x, Floats argument) { return x / (1.f + exponential(-argument)); }
 
-Floats activate(Activation activation, Floats x) {
+Floats exactGelu(Floats x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] *= 0.5f * std::erfc(x[lane] * static_cast<float>(-M_SQRT1_2));
+  return x;
+}
+
+[[gnu::always_inline]] inline Floats activate(Activation activation, Floats x) {
   switch (activation) {
     case Activation::none:
       break;
@@ -22,8 +27,7 @@ Floats activate(Activation activation, Floats x) {
     case Activation::geluTanh:
       return timesSigmoid(x, static_cast<float>(M_2_SQRTPI * M_SQRT2) * (x + 0.044715f * x * x * x));
     case Activation::gelu:
-      for (int lane = 0; lane < kLanes; ++lane) x[lane] *= 0.5f * std::erfc(x[lane] * static_cast<float>(-M_SQRT1_2));
-      break;
+      return exactGelu(x);
     case Activation::relu:
       return larger(x, Floats{});
   }
@@ -42,21 +46,20 @@ void finishStrip(const LinearOp& op, int strip, int firstRow, int rows, const fl
   const int weightRows = std::min(kStripRows, op.weight.rows - strip * kStripRows);
   alignas(Floats) float bias[kStripRows] = {};
   if (op.bias) std::copy_n(op.bias.row<float>(0) + strip * kStripRows, weightRows, bias);
-  const int width = op.gated ? weightRows / 2 : weightRows;
-  const int firstColumn = strip * (op.gated ? kStripRows / 2 : kStripRows);
+  const bool gated = op.gated;
+  const Activation activation = op.activation;
+  const float gain = op.gain;
+  const Tensor residual = op.residual, output = op.output;
+  const int width = gated ? weightRows / 2 : weightRows;
+  const int firstColumn = strip * (gated ? kStripRows / 2 : kStripRows);
   for (int row = firstRow; row < firstRow + rows; ++row, sums += kStripRows) {
     for (int i = 0; i < width; i += kLanes) {
-      Floats values;
-      if (op.gated) {
-        const int gate = i + i / kRowGroup * kRowGroup, up = gate + kRowGroup;
-        values = activate(op.activation, loadAlternateRuns(sums + gate) + loadAlternateRuns(bias + gate)) *
-                 (loadAlternateRuns(sums + up) + loadAlternateRuns(bias + up));
-      } else {
-        values = activate(op.activation, load(sums + i) + load(bias + i));
-      }
-      values *= op.gain;
-      if (op.residual) values += loadSome(op.residual.row<Output>(row) + firstColumn + i, width - i);
-      storeSome(op.output.row<Output>(row) + firstColumn + i, values, width - i);
+      const int gate = i + i / kRowGroup * kRowGroup, up = gate + kRowGroup;
+      const auto biased = [&](int at) { return loadAlternateRuns(sums + at) + loadAlternateRuns(bias + at); };
+      Floats values = activate(activation, gated ? biased(gate) : load(sums + i) + load(bias + i)) * gain;
+      if (gated) values *= biased(up);
+      if (residual) values += loadSome(residual.row<Output>(row) + firstColumn + i, width - i);
+      storeSome(output.row<Output>(row) + firstColumn + i, values, width - i);
     }
   }
 }
@@ -150,7 +153,7 @@ class Linear {
     const Stored* weights = stripOf<Stored>(op_.weight, strip);
     Floats scales[kStripPanels];
     for (int column = 0; column < op_.weight.columns; column += spanColumns) {
-      if (blockScales || column == 0) loadScales(op_, strip, column, kDecodeGain<Math, Stored>, scales);
+      if (blockScales || column == 0) loadScales(op_, strip, column, kDecodeGain<Stored>, scales);
       const int depth = std::min(spanColumns, op_.weight.columns - column);
       const Stored* span = weights + static_cast<size_t>(column) * kStripRows;
       const Product product{.pieceDepth = depth,

@@ -16,24 +16,22 @@ struct FloatMath {
   using Operand = Floats;
   // Columns in one operand. A step has kStepDepth / kDepth parts.
   static constexpr int kDepth = 1;
-  // What decoded f8 must be multiplied by.
-  static constexpr float kF8Gain = kF8AsHalfGain;
 
   static Floats broadcast(const float* input) { return splat(*input); }
 
   static Floats decode(const float* step, int part) { return load(step + part * kLanes); }
   static Floats decode(const F16* step, int part) { return load(step + part * kLanes); }
-  static Floats decode(const F8* step, int part) { return widenF8AsHalves(step + part * kLanes); }
+  static Floats decode(const F8* step, int part) { return widenF8(step, part); }
   static Floats decode(const Bf16* step, int part) {
-    const auto pairs = loadUnaligned<Words>(step + part / 2 * 2 * kLanes);
-    return (Floats)(part % 2 == 0 ? pairs << 16 : pairs & 0xffff0000);
+    return widenOfPair<kLanes>(loadUnaligned<Words>(step + part / 2 * 2 * kLanes), part % 2);
   }
 
   static Floats accumulate(Floats sums, Floats weights, Floats inputs) { return multiplyAdd(weights, inputs, sums); }
 };
 
-template <typename Math, typename Stored>
-constexpr float kDecodeGain = std::is_same_v<Stored, F8> ? Math::kF8Gain : 1;
+// What decoded values must be multiplied by.
+template <typename Stored>
+constexpr float kDecodeGain = std::is_same_v<Stored, F8> ? kF8Gain : 1;
 
 // Calls body(math, stored) with the arithmetic that suits two types. f32 activations are never rounded.
 template <typename Body>

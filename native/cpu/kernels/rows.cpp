@@ -4,7 +4,9 @@ namespace octavo::cpu::OCTAVO_ISA {
 
 void widenRow(DType dtype, const void* source, float* target, int count) {
   withType(dtype, [=]<typename T>(T) {
-    for (int i = 0; i < count; i += kLanes) store(target + i, loadSome(static_cast<const T*>(source) + i, count - i));
+    if constexpr (!std::is_same_v<T, F8>) {
+      for (int i = 0; i < count; i += kLanes) store(target + i, loadSome(static_cast<const T*>(source) + i, count - i));
+    }
   });
 }
 

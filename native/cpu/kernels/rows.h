@@ -11,7 +11,7 @@ inline char* addressOf(const Tensor& tensor, int row, int column = 0) {
   return static_cast<char*>(tensor.data) + (static_cast<size_t>(row) * tensor.stride + column) * bytesOf(tensor.dtype);
 }
 
-// The lanes past `count` become zero.
+// From any type but f8. The lanes past `count` become zero.
 void widenRow(DType dtype, const void* source, float* target, int count);
 void narrowRow(DType dtype, const float* source, void* target, int count);
 void divideRow(float* values, int count, float divisor);
