@@ -1,8 +1,8 @@
 import { writeFile } from "node:fs/promises";
-import { availableParallelism } from "node:os";
 import { UserError } from "../../errors.js";
 import { type DeviceOptions, loadAddon, type NativeDevice } from "../../program/addon.js";
 import { ensureAddonBuilt } from "../../program/installed-addon.js";
+import { availableCores } from "../../ranks/host.js";
 import { listBenchmarks } from "./benchmarks.js";
 import { type CardState, monitorCard } from "./card-monitor.js";
 import { findCeilings, measure, shareOfCeiling, type Timing } from "./measure.js";
@@ -35,7 +35,7 @@ const COLUMN_WIDTH = 7;
 
 function openDevice(options: KernelBenchOptions): { kind: DeviceOptions["kind"]; device: NativeDevice } {
   const addon = loadAddon();
-  const { kernels, threads = availableParallelism() } = options;
+  const { kernels, threads = availableCores() } = options;
   const kind = options.device === "auto" ? (addon.probeCuda().cards.length > 0 ? "cuda" : "cpu") : options.device;
   try {
     return { kind, device: new addon.Device({ kind, limits: LIMITS, threads, kernels }) };
