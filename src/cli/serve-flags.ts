@@ -1,3 +1,4 @@
+import { existsSync } from "node:fs";
 import { Command, InvalidArgumentError, Option } from "commander";
 import { isJsonObject, type JsonObject } from "../checkpoint/json.js";
 import { DEFAULT_MAX_QUEUED_REQUESTS } from "../http/limits.js";
@@ -110,6 +111,12 @@ function nonEmpty(text: string): string[] {
   return [text];
 }
 
+/** For a file that is read only after the model has loaded. */
+function existingFile(path: string): string {
+  if (!existsSync(path)) throw new InvalidArgumentError("There is no such file.");
+  return path;
+}
+
 function choice(flags: string, description: string, choices: string[]): Option {
   return new Option(flags, description).choices(choices).default(choices[0]);
 }
@@ -196,8 +203,8 @@ function addServerFlags(command: Command): void {
     .option("--served-model-name <names...>", "what clients call the model (default: the argument)", listOf(nonEmpty))
     .option("--api-key <keys...>", "require one of these keys (env: VLLM_API_KEY)", listOf(nonEmpty))
     .option("--allowed-origins <origins...>", "allow browsers' requests from these, or from *", listOf(origins))
-    .option("--ssl-keyfile <file>", "serve HTTPS with this key")
-    .option("--ssl-certfile <file>", "and this certificate")
+    .option("--ssl-keyfile <file>", "serve HTTPS with this key", existingFile)
+    .option("--ssl-certfile <file>", "and this certificate", existingFile)
     .option(
       "--max-num-queued-reqs <count>",
       "sequences that may wait; more get a 503",

@@ -174,7 +174,7 @@ export class Scheduler {
         if (request.maxTokens === 0 && !sequence.scoring) ending = Entry.reachedLength;
       }
     }
-    // A NaN among the keys and values up to here would have reached these logits.
+    // These logits are finite, and so are the keys and values that they attended to.
     while (this.options.prefixCaching && (sequence.cachedBlocks + 1) * this.options.blockSize <= end) {
       this.pool.publish(sequence, sequence.blocks, sequence.cachedBlocks++);
     }

@@ -28,7 +28,8 @@ interface RankEvents {
 export class RankGroup extends EventEmitter<RankEvents> {
   readonly control: Int32Array;
   /** The ranks whose task has not ended. */
-  readonly live = new Set<number>();
+  private readonly live = new Set<number>();
+  private readonly closing = new Set<number>();
   private readonly threads: RankThread[];
   /** Node joins every thread on its way out, which one that is stuck in a native call would prevent. */
   private readonly exitNow = loadAddon().exitProcess;
@@ -62,6 +63,12 @@ export class RankGroup extends EventEmitter<RankEvents> {
     return abortRanks(this.control);
   }
 
+  /** After an abort: the ranks that are still in their step or, failing those, still closing their device. */
+  get laggards(): number[] {
+    const inStep = [...this.live].filter((rank) => !this.closing.has(rank));
+    return inStep.length > 0 ? inStep : [...this.live];
+  }
+
   /** Leaves a stuck thread behind rather than wait for it. */
   async close(): Promise<void> {
     this.abort();
@@ -81,6 +88,7 @@ export class RankGroup extends EventEmitter<RankEvents> {
     port.on("message", (message: RankMessage) => {
       if (message.kind === "result") awaitingResults.shift()?.(message.value as never);
       else if (message.kind === "progress") this.emit("progress", rank, message.fraction);
+      else if (message.kind === "closing") this.closing.add(rank);
       else this.emit("fault", rank, message.fault);
     });
     // For a thread that died with no chance to report it, as when it runs out of heap.

@@ -96,8 +96,7 @@ export class RankedEngine implements Engine {
     const { ranks, stepTimeoutSeconds } = this.options;
     if (!ranks.abort()) return;
     const stuck = await findStuckRanks(ranks);
-    const doubt =
-      stuck.length === 1 ? "" : ` (${stuck.length} of ${ranks.size} ranks are stuck, so another may be at fault)`;
+    const doubt = stuck.length === 1 ? "" : ", though it may have been waiting for another rank";
     const advice = "If steps are just that slow, raise --step-timeout or lower --max-num-batched-tokens.";
     this.fail(stuck[0] ?? 0, { message: `it did not finish a step within ${stepTimeoutSeconds} s${doubt}. ${advice}` });
   }

@@ -43,6 +43,10 @@ export interface EngineOptions
   stepTimeoutSeconds?: number;
 }
 
+const MEMORY_ADVICE =
+  "If the weights do not fit, use --quantization fp8 or more ranks. Otherwise lower --gpu-memory-utilization, " +
+  "--num-gpu-blocks-override or --max-num-batched-tokens.";
+
 function planModel(options: EngineOptions, { source, summary }: Model, { defaults }: Placement): ModelPlan {
   const { ranks, dtype, quantize, kvCache, blockSize, eager, maxModelLength = summary.maxPositions } = options;
   if (ranks > summary.heads) {
@@ -55,9 +59,10 @@ function planModel(options: EngineOptions, { source, summary }: Model, { default
       `--max-model-len ${maxModelLength} is more than the model's ${summary.maxPositions} positions. Lower it, or extend the model's config with --hf-overrides.`,
     );
   }
+  const sequences = options.maxSequences ?? defaults.sequences;
   const limits = stepLimits({
-    tokens: options.maxStepTokens ?? defaults.tokens,
-    sequences: options.maxSequences ?? defaults.sequences,
+    tokens: options.maxStepTokens ?? Math.max(defaults.tokens, sequences),
+    sequences,
     vocabularySize: summary.vocabularySize,
     maxModelLength,
     blockSize,
@@ -108,8 +113,7 @@ function countBlocks(
   if (kind === "cuda") {
     return {
       blocks: blocksOnCards(reports, cards, options.gpuMemoryUtilization),
-      remedy:
-        "Raise --gpu-memory-utilization or --tensor-parallel-size, use --kv-cache-dtype fp8, free the card of other programs",
+      remedy: "Make room with --gpu-memory-utilization, --tensor-parallel-size or --kv-cache-dtype fp8",
     };
   }
   const usableBlocks = plan.limits.sequences * Math.ceil(plan.maxModelLength / plan.blockSize);
@@ -189,7 +193,8 @@ export async function startEngine(options: EngineOptions): Promise<Engine> {
   const faulted = async (): Promise<never> => {
     const [rank, { message, stack }] = await once(ranks, "fault");
     if (stack) options.logger.debug({ rank, stack }, "Where the rank failed");
-    throw new UserError(stack ? `Rank ${rank} could not start: ${message}` : message);
+    const advice = /out of memory/i.test(message) ? `. ${MEMORY_ADVICE}` : "";
+    throw new UserError(stack ? `Rank ${rank} could not start: ${message}${advice}` : message);
   };
   try {
     return await Promise.race([launch(ranks, options), faulted()]);

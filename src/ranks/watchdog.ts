@@ -28,6 +28,6 @@ export function watchSteps(control: Int32Array, seconds: number, onStall: () => 
 
 /** After an abort, the ranks that were waiting for another end. The one that they waited for does not. */
 export async function findStuckRanks(ranks: RankGroup): Promise<number[]> {
-  for (let tick = 0; tick < GIVE_UP_TICKS && ranks.live.size > 1; tick++) await setTimeout(TICK_MS);
-  return [...ranks.live];
+  for (let tick = 0; tick < GIVE_UP_TICKS && ranks.laggards.length > 1; tick++) await setTimeout(TICK_MS);
+  return ranks.laggards;
 }

@@ -25,7 +25,10 @@ export interface RankFault {
 }
 
 export type RankMessage =
-  { kind: "result"; value: unknown } | { kind: "progress"; fraction: number } | { kind: "fault"; fault: RankFault };
+  | { kind: "result"; value: unknown }
+  | { kind: "progress"; fraction: number }
+  | { kind: "fault"; fault: RankFault }
+  | { kind: "closing" };
 
 function describe(error: unknown): RankFault {
   if (!(error instanceof Error)) return { message: String(error) };
@@ -48,6 +51,7 @@ export default async function runRank({ rank: index, size, control, port }: Rank
   } catch (error) {
     fail(describe(error));
   } finally {
+    send({ kind: "closing" });
     rank.close();
   }
 }

@@ -71,7 +71,8 @@ test.each([
   ["m -pp 2", /pipeline-parallel-size/],
   ["m --max-model-length 9", /Did you mean --max-model-len/],
   ["m --model other", /Drop one/],
-  ["m --ssl-keyfile k", /--ssl-certfile/],
+  ["m --ssl-keyfile package.json", /--ssl-certfile/],
+  ["m --ssl-keyfile absent.pem --ssl-certfile package.json", /absent.pem.*no such file/],
   ["m -tp 2 --device-ids 0", /each of the 2 ranks/],
   [["m", "--api-key", ""], /empty/],
 ])("%s is refused", (line, message) => {
