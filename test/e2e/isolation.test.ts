@@ -7,6 +7,7 @@ import { expectIdle, greedy, openStream, PATIENCE, promptOf, sabotage, serve, wr
 /** Its embedding is NaN. `promptOf` never yields it. */
 const POISON = 253;
 const folder = await writeQuickModel({
+  format: "f32",
   adjust(name, values) {
     if (name.includes("embed_tokens")) values.fill(Number.NaN, POISON * 64, (POISON + 1) * 64);
   },
@@ -39,7 +40,8 @@ test("odd requests get their due, and a stream beside them is unharmed", async (
   ];
   expect(await Promise.all(valid.map(statusOf))).toEqual(valid.map(() => 200));
 
-  const poisoned = [...promptOf(20, 1), POISON, ...promptOf(40)];
+  // Two whole blocks, with the NaN inside the last token's attention window.
+  const poisoned = [...promptOf(30, 1), POISON, ...promptOf(4)];
   for (const attempt of [1, 2]) expect(await statusOf({ prompt: poisoned }), `attempt ${attempt}`).toBe(500);
   expect(await server.metric("vllm:prefix_cache_hits_total")).toBe(0);
 

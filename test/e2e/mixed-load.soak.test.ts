@@ -104,7 +104,7 @@ test("100,000 mixed requests, a fifth invalid or dropped: no wrong or lost reply
   expect(expected.filter(({ status, choices }) => status !== 200 || choices[0].finishes.length !== 1)).toEqual([]);
   await alone.stop();
 
-  // Few enough blocks that eviction and preemption never stop.
+  // Few enough blocks that cached ones are evicted all the time, and sequences are preempted.
   const server = await serve(folder, ["--block-size", "4", "--num-gpu-blocks-override", "300", "--max-num-seqs", "32"]);
   let next = 0;
   async function client(until: number) {
