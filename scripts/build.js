@@ -15,7 +15,7 @@ function modifiedAt(path) {
 }
 
 if (modifiedAt("node_modules/.package-lock.json") < modifiedAt("package-lock.json")) {
-  run("npm", "install", "--no-save", "--include=dev", "--ignore-scripts", "--no-audit", "--no-fund");
+  run("npm", "install", "--no-save", "--include=dev", "--ignore-scripts", "--no-audit", "--loglevel=error");
 }
 run("npm", "run", "--silent", "prepare");
 
