@@ -1,4 +1,6 @@
-/** The one request and the one stream of events that every protocol translates to. All of it survives postMessage. */
+/** The one request and the one stream of events that every protocol translates to. */
+
+import type { MaskChannel } from "./mask-channel.js";
 
 /** Already validated: every token id is inside the vocabulary, and every number is in range. */
 export interface SamplingParameters {
@@ -14,6 +16,14 @@ export interface SamplingParameters {
   seed: bigint;
   logitBias: ReadonlyMap<number, number>;
   allowedTokens?: readonly number[];
+}
+
+/** Rules out tokens by what has been drawn. It stays on the HTTP thread; the rest of a request survives postMessage. */
+export interface Constraint {
+  /** These end the sequence, whatever its own stop tokens are. */
+  readonly endTokens: readonly number[];
+  /** Answers the channel until it closes. The masks alone decide when a stop token may be drawn. */
+  follow(channel: MaskChannel, request: Pick<GenerationRequest, "minTokens" | "stopTokens">): void;
 }
 
 /** One sequence to generate. A request with `n` choices or several prompts makes several. */
@@ -33,6 +43,7 @@ export interface GenerationRequest {
   promptLogprobs?: number;
   /** Only sequences with equal salts share cached blocks. */
   cacheSalt?: string;
+  constraint?: Constraint;
 }
 
 export interface TokenLogprobs {

@@ -1,0 +1,94 @@
+/** The request fields that ask for structured output. */
+
+import type { Grammar } from "../../grammar/grammar.js";
+import { badField } from "../errors.js";
+
+const SCHEMA = { type: ["object", "string", "boolean"], description: "A JSON Schema, or its text." } as const;
+const TEXT = { type: "string" } as const;
+const CHOICES = { type: "array", minItems: 1, items: TEXT } as const;
+
+export const STRUCTURED_FIELDS = {
+  response_format: {
+    type: "object",
+    required: ["type"],
+    properties: {
+      type: { enum: ["text", "json_object", "json_schema"] },
+      json_schema: { type: ["object", "null"], properties: { schema: SCHEMA } },
+    },
+  },
+  structured_outputs: {
+    type: "object",
+    properties: {
+      json: { ...SCHEMA, type: ["object", "string", "boolean", "null"] },
+      json_object: { type: ["boolean", "null"] },
+      regex: { type: ["string", "null"] },
+      choice: { ...CHOICES, type: ["array", "null"] },
+      grammar: { type: ["string", "null"] },
+    },
+  },
+  guided_json: SCHEMA,
+  guided_regex: TEXT,
+  guided_choice: CHOICES,
+  guided_grammar: TEXT,
+} as const;
+
+/** A body that has been checked against STRUCTURED_FIELDS. */
+export interface StructuredBody {
+  response_format?: { type: string; json_schema?: { schema?: unknown } | null };
+  structured_outputs?: Record<string, unknown>;
+  guided_json?: unknown;
+  guided_regex?: string;
+  guided_choice?: readonly string[];
+  guided_grammar?: string;
+  guided_whitespace_pattern?: unknown;
+}
+
+export function jsonGrammar(schema: unknown, field: string): Grammar {
+  if (schema === undefined) throw badField(field, "is required");
+  try {
+    return { kind: "json", schema: typeof schema === "string" ? JSON.parse(schema) : schema, field };
+  } catch {
+    throw badField(field, "is a string that does not hold JSON");
+  }
+}
+
+const READERS = {
+  json: jsonGrammar,
+  regex: (pattern, field): Grammar => ({ kind: "regex", pattern: pattern as string, field }),
+  grammar: (source, field): Grammar => ({ kind: "ebnf", source: source as string, field }),
+  choice: (texts): Grammar => ({
+    kind: "choice",
+    options: (texts as string[]).map((text) => ({ kind: "text", text })),
+  }),
+} satisfies Record<string, (value: unknown, field: string) => Grammar>;
+
+const UNSUPPORTED_OPTIONS = ["structural_tag", "whitespace_pattern", "disable_any_whitespace"];
+
+/** The one format that the body asks for, if any. */
+export function readStructuredFields(body: StructuredBody): Grammar | undefined {
+  const { response_format: format, structured_outputs: options = {} } = body;
+  const unsupported = UNSUPPORTED_OPTIONS.find((name) => options[name]);
+  if (unsupported) throw badField(`structured_outputs.${unsupported}`, "is not supported by this server");
+  if (body.guided_whitespace_pattern) throw badField("guided_whitespace_pattern", "is not supported by this server");
+
+  const asked = new Map<string, Grammar>();
+  const ask = (field: string, value: unknown, read: (value: unknown, field: string) => Grammar): void => {
+    asked.set(field, read(value, field));
+  };
+  if (format?.type === "json_object") ask("response_format", { type: "object" }, jsonGrammar);
+  if (format?.type === "json_schema") {
+    ask("response_format.json_schema.schema", format.json_schema?.schema, jsonGrammar);
+  }
+  if (options.json_object) ask("structured_outputs.json_object", { type: "object" }, jsonGrammar);
+  for (const kind of Object.keys(READERS) as (keyof typeof READERS)[]) {
+    if ((options[kind] ?? null) !== null) ask(`structured_outputs.${kind}`, options[kind], READERS[kind]);
+    if (body[`guided_${kind}`] !== undefined) ask(`guided_${kind}`, body[`guided_${kind}`], READERS[kind]);
+  }
+
+  const [first, second] = asked.keys();
+  if (second) throw badField(second, `cannot be combined with ${first}`);
+  if (!first && Object.values(options).some(Boolean)) {
+    throw badField("structured_outputs", "must have one of json, json_object, regex, choice and grammar");
+  }
+  return asked.get(first);
+}
