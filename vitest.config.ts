@@ -3,6 +3,7 @@ import { configDefaults, defineConfig } from "vitest/config";
 const gpuTests = "test/**/*.gpu.test.ts";
 const realTests = "test/**/*.real.test.ts";
 const soakTests = "test/**/*.soak.test.ts";
+const browserTests = "test/**/*.browser.test.ts";
 const deployTests = "test/**/*.deploy.test.ts";
 
 /** Time limits only catch hangs, so they leave room for a loaded machine. */
@@ -22,10 +23,11 @@ function project(name: string, include: string, minutes: number, exclude: string
 export default defineConfig({
   test: {
     projects: [
-      project("unit", "test/**/*.test.ts", 2, [gpuTests, realTests, soakTests, deployTests]),
+      project("unit", "test/**/*.test.ts", 2, [gpuTests, realTests, soakTests, browserTests, deployTests]),
       project("gpu", gpuTests, 10),
       project("real", realTests, 15),
       project("soak", soakTests, 30),
+      project("browser", browserTests, 3),
       project("deploy", deployTests, 20),
     ],
   },

@@ -10,7 +10,7 @@ trap 'rm -rf "$objects"' EXIT
 cmake -S native -B "$objects" "$@"
 cmake --build "$objects" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
 npx tsc --noCheck --outDir "$stage/dist"
-cp -r bin models package.json package-lock.json "$stage"
+cp -r --parents bin models src/http/page/static package.json package-lock.json "$stage"
 install -D -s "$objects/octavo.node" "$stage/build/octavo.node"
 install -s "$(node -p process.execPath)" "$stage/bin/node"
 ln -s octavo.js "$stage/bin/octavo"

@@ -4,7 +4,7 @@ import { ApiError } from "./errors.js";
 
 declare module "fastify" {
   interface FastifyContextConfig {
-    /** For probes and scrapers: needs no key, and is logged only at debug level. */
+    /** For probes, scrapers and the chat page's files: needs no key, and is logged only at debug level. */
     probe?: boolean;
   }
 }

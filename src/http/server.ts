@@ -13,6 +13,7 @@ import { parseJsonBody } from "./json-body.js";
 import { CLIENT_PATIENCE_MS, DEFAULT_MAX_QUEUED_REQUESTS, LIMITS } from "./limits.js";
 import { addOpenAiRoutes } from "./openai/routes.js";
 import { addOpenApi } from "./openapi.js";
+import { addPageRoutes } from "./page/routes.js";
 import { toApiError, trackRequests } from "./request-log.js";
 import type { ServedModel, Service } from "./service.js";
 import { addStatusRoutes } from "./status-routes.js";
@@ -67,6 +68,7 @@ export async function createHttpServer(options: HttpServerOptions): Promise<Http
   reportErrors(app, logger);
   await addOpenApi(app, options.version);
   addStatusRoutes(app, service);
+  addPageRoutes(app);
   addOpenAiRoutes(app, service);
   await app.ready();
 

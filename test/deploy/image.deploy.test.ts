@@ -1,6 +1,7 @@
 import { mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { beforeAll, describe, expect, onTestFinished, test } from "vitest";
+import { expectWholePage } from "../support/page.js";
 import { scratchFolders } from "../support/scratch-folders.js";
 import { startServer } from "../support/server.js";
 import { expectSensibleAnswer, run } from "./support.js";
@@ -60,6 +61,7 @@ describe.runIf(process.getuid?.() === 0)("the CPU image", () => {
       buildah("run", `--env=HEALTH_URL=${server.url}/health`, container, ...config.Healthcheck.Test.slice(1));
 
     await expectSensibleAnswer(server);
+    await expectWholePage(server.url);
     expect(await run("ls", [join(cache, "hub")])).toMatch(/^models--/);
     await checkHealth();
     process.kill(pid, "SIGTERM");

@@ -3,6 +3,7 @@ import { join } from "node:path";
 import { pathToFileURL } from "node:url";
 import { beforeAll, expect, onTestFinished, test } from "vitest";
 import { writeTestCheckpoint } from "../support/checkpoints.js";
+import { expectWholePage } from "../support/page.js";
 import { scratchFolders } from "../support/scratch-folders.js";
 import { startServer } from "../support/server.js";
 import { run } from "./support.js";
@@ -35,4 +36,5 @@ test.each([
   onTestFinished(server.stop);
   const reply = await server.post("/v1/completions", { prompt: "abc", max_tokens: 5, ignore_eos: true });
   expect((await reply.json()).usage.completion_tokens).toBe(5);
+  await expectWholePage(server.url);
 });

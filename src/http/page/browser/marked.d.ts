@@ -1,0 +1,2 @@
+// The server sends the package's own module under this name.
+export * from "marked";
