@@ -2,6 +2,8 @@ import { existsSync } from "node:fs";
 import { Command, InvalidArgumentError, Option } from "commander";
 import { isJsonObject, type JsonObject } from "../checkpoint/json.js";
 import { DEFAULT_MAX_QUEUED_REQUESTS } from "../http/limits.js";
+import { REASONING_PARSERS, type ReasoningParserName } from "../text/reply/reasoning.js";
+import { TOOL_PARSER_NAMES, type ToolParserName } from "../text/tools/formats.js";
 import { integerFrom, jsonObject, listOf, numberWhere, tryJson } from "./values.js";
 
 export const DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -16,6 +18,8 @@ export interface ServeFlags {
   dtype: "auto" | "bfloat16" | "float16" | "half" | "float32";
   chatTemplate?: string;
   defaultChatTemplateKwargs?: JsonObject;
+  toolCallParser?: ToolParserName;
+  reasoningParser?: ReasoningParserName;
 
   device: "auto" | "cpu" | "cuda";
   deviceIds?: number[];
@@ -55,6 +59,7 @@ const IGNORED_FLAGS = [
   "--disable-log-stats",
   "--disable-uvicorn-access-log",
   "--distributed-executor-backend <name>",
+  "--enable-auto-tool-choice",
   "--enable-chunked-prefill",
   "--enable-log-requests",
   "--enable-prompt-tokens-details",
@@ -142,7 +147,13 @@ function addModelFlags(command: Command): void {
       ]),
     )
     .option("--chat-template <template>", "a Jinja file or the template itself")
-    .option("--default-chat-template-kwargs <json>", "variables for the chat template", mergedJson);
+    .option("--default-chat-template-kwargs <json>", "variables for the chat template", mergedJson)
+    .addOption(new Option("--tool-call-parser <name>", "(default: from the chat template)").choices(TOOL_PARSER_NAMES))
+    .addOption(
+      new Option("--reasoning-parser <name>", "(default: from the chat template)").choices(
+        Object.keys(REASONING_PARSERS),
+      ),
+    );
 }
 
 function addDeviceFlags(command: Command): void {

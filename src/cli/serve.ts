@@ -50,7 +50,8 @@ async function findModel(flags: ServeFlags, logger: Logger): Promise<Model> {
 
 async function loadText({ source }: Model, flags: ServeFlags): Promise<TextModel> {
   const { loadTextModel } = await import("../text/text-model.js");
-  return loadTextModel({ folder: source.folder, config: source.config, chatTemplate: flags.chatTemplate });
+  const { chatTemplate, toolCallParser, reasoningParser } = flags;
+  return loadTextModel({ folder: source.folder, config: source.config, chatTemplate, toolCallParser, reasoningParser });
 }
 
 /** This thread loads the HTTP code while CUDA initialises, and the tokenizer while the ranks load the weights. */

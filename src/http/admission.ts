@@ -33,23 +33,30 @@ export class Admission {
     return reason && REFUSALS[reason];
   }
 
+  /** Counts bytes as they arrive. A length that is only announced costs nothing, so it must not shut others out. */
+  holdBytes(exchange: Exchange, count: number): void {
+    exchange.throwIfInterrupted();
+    if (this.#bodyBytes + count > MAX_OPEN_BODY_BYTES) throw this.#refuse("overloaded");
+    if (exchange.bodyBytes === 0) {
+      exchange.onClose(() => {
+        this.#bodyBytes -= exchange.bodyBytes;
+      });
+    }
+    exchange.bodyBytes += count;
+    this.#bodyBytes += count;
+  }
+
   admit(exchange: Exchange, sequences: number): void {
     exchange.throwIfInterrupted();
-    const fits =
-      this.#sequences + sequences <= this.#capacity && this.#bodyBytes + exchange.bodyBytes <= MAX_OPEN_BODY_BYTES;
     // An idle server takes a batch larger than its queue, which no retry could otherwise get in.
-    const refusal = this.#outageReason() ?? (fits || this.#open.size === 0 ? undefined : "overloaded");
-    if (refusal) {
-      this.#metrics.refusals.inc({ reason: refusal });
-      throw REFUSALS[refusal];
-    }
+    const fits = this.#sequences + sequences <= this.#capacity || this.#open.size === 0;
+    const refusal = this.#outageReason() ?? (fits ? undefined : "overloaded");
+    if (refusal) throw this.#refuse(refusal);
     this.#open.add(exchange);
     this.#sequences += sequences;
-    this.#bodyBytes += exchange.bodyBytes;
     exchange.onClose(() => {
       this.#open.delete(exchange);
       this.#sequences -= sequences;
-      this.#bodyBytes -= exchange.bodyBytes;
       if (this.#open.size === 0) this.#onEmpty?.();
     });
   }
@@ -65,6 +72,11 @@ export class Admission {
 
   interruptAll(): void {
     for (const exchange of this.#open) exchange.interrupt(REFUSALS.draining);
+  }
+
+  #refuse(reason: RefusalReason): ApiError {
+    this.#metrics.refusals.inc({ reason });
+    return REFUSALS[reason];
   }
 
   #outageReason(): RefusalReason | undefined {

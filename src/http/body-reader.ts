@@ -1,4 +1,4 @@
-import { Ajv, type ErrorObject } from "ajv";
+import { Ajv, type ErrorObject, type ValidateFunction } from "ajv";
 import { ApiError, badField } from "./errors.js";
 
 /** Maps each field that would change the output, and is not supported, to a test for the values that would not. */
@@ -6,9 +6,9 @@ export type UnsupportedFields = Record<string, (value: unknown) => boolean>;
 
 const ajv = new Ajv({ allowUnionTypes: true, meta: false, validateSchema: false, code: { optimize: false } });
 
-/** Compiles a reader for request bodies. It takes a null field as absent, and leaves unknown fields alone. */
+/** A reader for request bodies, compiled at its first use. It takes a null field as absent, and leaves unknown fields alone. */
 export function bodyReader<Body>(schema: object, unsupported: UnsupportedFields = {}): (body: unknown) => Body {
-  const validate = ajv.compile<Body>(schema);
+  let validate: ValidateFunction<Body> | undefined;
   return (body) => {
     if (typeof body !== "object" || body === null || Array.isArray(body)) {
       throw new ApiError(400, "The body must be a JSON object.");
@@ -18,6 +18,7 @@ export function bodyReader<Body>(schema: object, unsupported: UnsupportedFields 
       if (fields[name] === null) fields[name] = undefined;
       else if (Object.hasOwn(unsupported, name) && !unsupported[name](fields[name])) throw notSupported(name);
     }
+    validate ??= ajv.compile<Body>(schema);
     if (validate(body)) return body;
     throw explain((validate.errors as ErrorObject[])[0]);
   };

@@ -1,41 +1,37 @@
+import type { IncomingMessage } from "node:http";
+import { JsonError, readJson } from "../text/json-reader.js";
+import { paced } from "../text/pacing.js";
+import type { Admission } from "./admission.js";
 import { ApiError } from "./errors.js";
+import type { Exchange } from "./exchange.js";
 import { LIMITS } from "./limits.js";
 
-const UTF8 = new TextDecoder("utf-8", { fatal: true });
-const [QUOTE, BACKSLASH, OPEN_OBJECT, CLOSE_OBJECT, OPEN_ARRAY, CLOSE_ARRAY] = Buffer.from('"\\{}[]');
+const TOO_LARGE = new ApiError(413, `The body is larger than ${LIMITS.bodyBytes} bytes.`);
+const NOT_UTF8 = new ApiError(400, "The body is not valid UTF-8.");
 
-export function parseJsonBody(bytes: Buffer): unknown {
-  checkComplexity(bytes);
+/** Decodes the body as it arrives and parses it in slices, so that a large one holds up no other request. */
+export async function readJsonBody(
+  upload: IncomingMessage,
+  exchange: Exchange,
+  admission: Admission,
+): Promise<unknown> {
+  if (Number(upload.headers["content-length"]) > LIMITS.bodyBytes) throw TOO_LARGE;
+  const decoder = new TextDecoder("utf-8", { fatal: true });
+  let text = "";
   try {
-    return JSON.parse(UTF8.decode(bytes));
+    // The connection outlives a refusal, so that a client that is still sending gets the reason.
+    for await (const bytes of upload.iterator({ destroyOnReturn: false })) {
+      if (exchange.bodyBytes + bytes.length > LIMITS.bodyBytes) throw TOO_LARGE;
+      admission.holdBytes(exchange, bytes.length);
+      text += decoder.decode(bytes, { stream: true });
+    }
+    text += decoder.decode();
+    const limits = { nesting: LIMITS.nesting, values: LIMITS.bodyValues };
+    return text === "" ? undefined : await paced(readJson(text, limits), () => exchange.throwIfInterrupted());
   } catch (error) {
-    throw new ApiError(400, `The body is not valid JSON in UTF-8: ${(error as Error).message}`);
+    upload.resume();
+    if (error instanceof JsonError) throw new ApiError(400, `The body ${error.message}.`);
+    if ((error as NodeJS.ErrnoException).code === "ERR_ENCODING_INVALID_ENCODED_DATA") throw NOT_UTF8;
+    throw upload.errored ? new ApiError(400, "The body was cut off.") : error;
   }
-}
-
-/** Refuses, before anything is built, a body that would hold up the event loop or overflow a recursive reader. */
-function checkComplexity(bytes: Buffer): void {
-  let depth = 0;
-  let values = 0;
-  for (let at = 0; at < bytes.length; at++) {
-    const byte = bytes[at];
-    if (byte === QUOTE) {
-      at = closingQuote(bytes, at);
-      values++;
-    } else if (byte === OPEN_OBJECT || byte === OPEN_ARRAY) {
-      if (++depth > LIMITS.nesting) throw new ApiError(400, `The body nests more than ${LIMITS.nesting} levels deep.`);
-      values++;
-    } else if (byte === CLOSE_OBJECT || byte === CLOSE_ARRAY) {
-      depth--;
-    }
-    if (values > LIMITS.bodyValues) {
-      throw new ApiError(400, `The body holds more than ${LIMITS.bodyValues} strings, objects and arrays.`);
-    }
-  }
-}
-
-function closingQuote(bytes: Buffer, opening: number): number {
-  let at = opening + 1;
-  while (at < bytes.length && bytes[at] !== QUOTE) at += bytes[at] === BACKSLASH ? 2 : 1;
-  return at;
 }

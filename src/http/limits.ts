@@ -5,8 +5,8 @@ export const LIMITS = {
   /** Strings, objects and arrays in one body: each costs the parser far more than its few bytes suggest. */
   bodyValues: 200_000,
   messages: 4096,
-  /** In each of documents and chat_template_kwargs, which the template engine copies value by value. */
-  templateValues: 10_000,
+  /** Tools in a request, and calls in a message. */
+  tools: 1024,
   prompts: 2048,
   choices: 128,
   /** Prompts times n. */
@@ -26,7 +26,7 @@ export const LIMITS = {
 
 /** Sequences that may wait beyond those that the engine can run at once. */
 export const DEFAULT_MAX_QUEUED_REQUESTS = 8192;
-/** The bodies of all open requests together. */
-export const MAX_OPEN_BODY_BYTES = 2 ** 30;
+/** The bodies of all open requests together, from their first byte on. Parsed, they take up to four times as much. */
+export const MAX_OPEN_BODY_BYTES = 2 ** 28;
 /** How long a client may take to send its request, or go without reading a reply that is waiting for it. */
 export const CLIENT_PATIENCE_MS = 120_000;

@@ -2,21 +2,30 @@ import { readFile } from "node:fs/promises";
 import type { AddressInfo } from "node:net";
 import { createSecureContext } from "node:tls";
 import cors from "@fastify/cors";
-import Fastify, { type FastifyError, type FastifyInstance, type FastifyReply } from "fastify";
+import Fastify, { type FastifyError, type FastifyInstance, type FastifyReply, type FastifyRequest } from "fastify";
 import type { Logger } from "pino";
 import { UserError } from "../errors.js";
 import { Metrics } from "../metrics/metrics.js";
 import { Admission } from "./admission.js";
+import { addAnthropicRoutes } from "./anthropic/routes.js";
 import { requireApiKey } from "./auth.js";
 import { ApiError, errorBody } from "./errors.js";
-import { parseJsonBody } from "./json-body.js";
-import { CLIENT_PATIENCE_MS, DEFAULT_MAX_QUEUED_REQUESTS, LIMITS } from "./limits.js";
+import { readJsonBody } from "./json-body.js";
+import { CLIENT_PATIENCE_MS, DEFAULT_MAX_QUEUED_REQUESTS } from "./limits.js";
 import { addOpenAiRoutes } from "./openai/routes.js";
 import { addOpenApi } from "./openapi.js";
 import { addPageRoutes } from "./page/routes.js";
 import { toApiError, trackRequests } from "./request-log.js";
+import { addResponsesRoute } from "./responses/routes.js";
 import type { ServedModel, Service } from "./service.js";
 import { addStatusRoutes } from "./status-routes.js";
+
+declare module "fastify" {
+  interface FastifyContextConfig {
+    /** For a protocol whose errors are not in OpenAI's shape. */
+    errorBody?: typeof errorBody;
+  }
+}
 
 export interface TlsFiles {
   keyFile: string;
@@ -53,7 +62,6 @@ export async function createHttpServer(options: HttpServerOptions): Promise<Http
 
   const app: FastifyInstance = Fastify({
     ...(tls && { https: await readTlsFiles(tls) }),
-    bodyLimit: LIMITS.bodyBytes,
     requestTimeout: CLIENT_PATIENCE_MS,
     forceCloseConnections: true,
     frameworkErrors: (_error, _request, reply) => sendError(reply, new ApiError(400, "The URL is not valid.")),
@@ -64,12 +72,14 @@ export async function createHttpServer(options: HttpServerOptions): Promise<Http
     await app.register(cors, { origin, exposedHeaders: ["x-request-id", "retry-after"] });
   }
   if (apiKeys.length > 0) requireApiKey(app, apiKeys);
-  acceptOnlyJson(app);
+  acceptOnlyJson(app, admission);
   reportErrors(app, logger);
   await addOpenApi(app, options.version);
   addStatusRoutes(app, service);
   addPageRoutes(app);
   addOpenAiRoutes(app, service);
+  addResponsesRoute(app, service);
+  addAnthropicRoutes(app, service);
   await app.ready();
 
   return {
@@ -102,40 +112,31 @@ async function readTlsFiles({ keyFile, certFile }: TlsFiles): Promise<{ key: Buf
 }
 
 /** Any web page can post text/plain to a local server without asking first; it cannot post JSON. */
-function acceptOnlyJson(app: FastifyInstance): void {
+function acceptOnlyJson(app: FastifyInstance, admission: Admission): void {
   app.removeAllContentTypeParsers();
-  app.addContentTypeParser("application/json", { parseAs: "buffer" }, (request, bytes: Buffer, done) => {
-    request.exchange.bodyBytes = bytes.length;
-    let body: unknown;
-    try {
-      body = bytes.length > 0 ? parseJsonBody(bytes) : undefined;
-    } catch (error) {
-      return done(error as Error);
-    }
-    done(null, body);
-  });
+  app.addContentTypeParser("application/json", ({ raw, exchange }: FastifyRequest) =>
+    readJsonBody(raw, exchange, admission),
+  );
 }
 
 function reportErrors(app: FastifyInstance, logger: Logger): void {
-  const clearerMessages: Record<number, string> = {
-    413: `The body is larger than ${LIMITS.bodyBytes} bytes.`,
-    415: "The body must be JSON, sent with `Content-Type: application/json`.",
-  };
   app.setErrorHandler((error: FastifyError, request, reply) => {
-    const { statusCode = 500, message } = error;
-    const refusal = statusCode < 500 ? new ApiError(statusCode, clearerMessages[statusCode] ?? message) : error;
+    const { statusCode = 500 } = error;
+    const message =
+      statusCode === 415 ? "The body must be JSON, sent with `Content-Type: application/json`." : error.message;
+    const refusal = statusCode < 500 ? new ApiError(statusCode, message) : error;
     // Fastify would close the connection on a bad body, and a client that is still sending would miss the reason.
     reply.removeHeader("connection");
-    sendError(reply, toApiError(refusal, request.exchange, logger));
+    sendError(reply, toApiError(refusal, request.exchange, logger), request.routeOptions.config.errorBody);
   });
   app.setNotFoundHandler((_request, reply) => {
     sendError(reply, new ApiError(404, "There is no such route. /openapi.json lists them."));
   });
 }
 
-function sendError(reply: FastifyReply, error: ApiError): void {
+function sendError(reply: FastifyReply, error: ApiError, spell = errorBody): void {
   if (error.status === 503) reply.header("retry-after", "1");
-  reply.code(error.status).send(errorBody(error));
+  reply.code(error.status).send(spell(error));
 }
 
 function waitAtMost(seconds: number, event: Promise<void>): Promise<void> {

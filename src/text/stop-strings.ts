@@ -17,7 +17,7 @@ export class StopStrings {
     const window = this.#held + text;
     let cut = armed ? this.#match(window) : undefined;
     if (cut === undefined) {
-      cut = this.#firstPossibleStart(window);
+      cut = firstPossibleStart(window, this.#stops);
       this.#held = window.slice(cut);
     } else {
       this.#held = "";
@@ -44,16 +44,17 @@ export class StopStrings {
     }
     return cut;
   }
+}
 
-  #firstPossibleStart(window: string): number {
-    let first = window.length;
-    for (const stop of this.#stops) {
-      let start = window.indexOf(stop[0], window.length - stop.length + 1);
-      while (start >= 0 && start < first && !stop.startsWith(window.slice(start))) {
-        start = window.indexOf(stop[0], start + 1);
-      }
-      if (start >= 0 && start < first) first = start;
+/** Where the longest ending of `text` starts that could still become one of `targets`; else the text's length. */
+export function firstPossibleStart(text: string, targets: readonly string[]): number {
+  let first = text.length;
+  for (const target of targets) {
+    let start = text.indexOf(target[0], text.length - target.length + 1);
+    while (start >= 0 && start < first && !target.startsWith(text.slice(start))) {
+      start = text.indexOf(target[0], start + 1);
     }
-    return first;
+    if (start >= 0 && start < first) first = start;
   }
+  return first;
 }

@@ -8,12 +8,19 @@ const UNFINISHED_TOKENS = 3;
 export class StreamDecoder {
   readonly #vocabulary: Vocabulary;
   readonly #skipSpecial: boolean;
+  readonly #keptSpecials: readonly string[];
   /** Present only while a character may be unfinished. */
   #fragments: StringDecoder | undefined;
   #stripSpace: boolean;
 
   /** The text continues `context`: it keeps its first space, and may finish the context's last character. */
-  constructor(vocabulary: Vocabulary, skipSpecial: boolean, context: Int32Array = new Int32Array()) {
+  constructor(
+    vocabulary: Vocabulary,
+    skipSpecial: boolean,
+    context: Int32Array = new Int32Array(),
+    keptSpecials: readonly string[] = [],
+  ) {
+    this.#keptSpecials = keptSpecials;
     this.#vocabulary = vocabulary;
     this.#skipSpecial = skipSpecial;
     this.#stripSpace = vocabulary.padsFirstWord && context.every((token) => vocabulary.piece(token).special);
@@ -22,7 +29,7 @@ export class StreamDecoder {
 
   push(token: number): string {
     const piece = this.#vocabulary.piece(token);
-    if (piece.special && this.#skipSpecial) return "";
+    if (piece.special && this.#skipSpecial && !this.#keptSpecials.includes(piece.text)) return "";
     let text = piece.text;
     if (!piece.complete) {
       this.#fragments ??= new StringDecoder("utf8");

@@ -3,9 +3,16 @@ import { readFile } from "node:fs/promises";
 import { join } from "node:path";
 import { type JsonObject, readOptionalJson } from "../checkpoint/json.js";
 import { UserError } from "../errors.js";
-import { ChatTemplate } from "./chat-template.js";
+import {
+  detectReasoningFormat,
+  REASONING_PARSERS,
+  type ReasoningFormat,
+  type ReasoningParserName,
+} from "./reply/reasoning.js";
 import { readSamplingDefaults, type SamplingDefaults } from "./sampling-defaults.js";
+import { ChatTemplate } from "./template/chat-template.js";
 import { Tokenizer } from "./tokenizer.js";
+import { detectToolParser, type ToolParserName, toolFormatNamed } from "./tools/formats.js";
 import { Vocabulary } from "./vocabulary.js";
 
 export interface TextModelOptions {
@@ -15,6 +22,9 @@ export interface TextModelOptions {
   config: JsonObject;
   /** A file's path or the template itself, in place of the checkpoint's own. */
   chatTemplate?: string;
+  /** In place of those that the template suggests. */
+  toolCallParser?: ToolParserName;
+  reasoningParser?: ReasoningParserName;
 }
 
 /** Everything that a checkpoint says about text. */
@@ -22,14 +32,20 @@ export interface TextModel {
   /** Without one, only token-id prompts work, and each token reads as its id. */
   tokenizer?: Tokenizer;
   vocabulary: Vocabulary;
+  /** Spellings by names such as `bos_token`. */
+  specialTokens?: Record<string, string>;
   chatTemplate?: ChatTemplate;
+  /** For conversations with tools. A few checkpoints have a second template for them. */
+  toolTemplate?: ChatTemplate;
+  reasoningFormat?: ReasoningFormat;
   endTokens: readonly number[];
   samplingDefaults: SamplingDefaults;
   /** Things that the operator should see in the log. */
   notes: readonly string[];
 }
 
-export async function loadTextModel({ folder, config, chatTemplate }: TextModelOptions): Promise<TextModel> {
+export async function loadTextModel(options: TextModelOptions): Promise<TextModel> {
+  const { folder, config } = options;
   const read = async (name: string): Promise<JsonObject | undefined> =>
     folder === undefined ? undefined : readOptionalJson(join(folder, name));
   const generationConfig = (await read("generation_config.json")) ?? {};
@@ -52,22 +68,58 @@ export async function loadTextModel({ folder, config, chatTemplate }: TextModelO
   const tokenizerEnd = "eos_token" in specialTokens ? tokenizer.tokenNamed(specialTokens.eos_token) : undefined;
   if (tokenizerEnd !== undefined) endTokens.push(tokenizerEnd);
 
-  const ownFile = join(folder, "chat_template.jinja");
-  const given = chatTemplate ?? (existsSync(ownFile) ? ownFile : undefined);
-  const source = given === undefined ? embeddedTemplate(tokenizerConfig.chat_template) : await readTemplate(given);
-  const compile = (template: string): ChatTemplate =>
-    explainFailure(
-      chatTemplate === undefined ? "The model's chat template (--chat-template replaces it)" : "--chat-template",
-      () => new ChatTemplate(template, specialTokens, (text) => tokenizer.neutralize(text)),
-    );
+  const sources = await findTemplates(folder, tokenizerConfig.chat_template, options.chatTemplate);
   return {
     tokenizer,
     vocabulary: tokenizer.vocabulary,
-    chatTemplate: source === undefined ? undefined : compile(source),
+    specialTokens,
     endTokens: [...new Set(endTokens)],
     samplingDefaults,
-    notes: source === undefined ? ["The model has no chat template: chat requests need --chat-template"] : [],
+    ...compileTemplates(sources, tokenizer, specialTokens, options),
   };
+}
+
+interface TemplateSources {
+  chat?: string;
+  tools?: string;
+}
+
+async function findTemplates(folder: string, embedded: unknown, given: string | undefined): Promise<TemplateSources> {
+  if (given !== undefined) return { chat: await readTemplate(given) };
+  const ownFile = join(folder, "chat_template.jinja");
+  if (existsSync(ownFile)) return { chat: await readTemplate(ownFile) };
+  const named = (name: string): string | undefined => {
+    const list = Array.isArray(embedded) ? embedded : [{ name: "default", template: embedded }];
+    const source = list.find((entry) => entry?.name === name)?.template;
+    return typeof source === "string" ? source : undefined;
+  };
+  return { chat: named("default"), tools: named("tool_use") };
+}
+
+function compileTemplates(
+  { chat, tools }: TemplateSources,
+  tokenizer: Tokenizer,
+  specialTokens: Record<string, string>,
+  options: TextModelOptions,
+): Pick<TextModel, "chatTemplate" | "toolTemplate" | "reasoningFormat" | "notes"> {
+  if (chat === undefined) return { notes: ["The model has no chat template: chat requests need --chat-template"] };
+  const { toolCallParser: parser = detectToolParser(tools ?? chat), reasoningParser } = options;
+  const toolFormat = parser && toolFormatNamed(parser, (spelling) => tokenizer.tokenNamed(spelling) !== undefined);
+  const reasoningFormat = reasoningParser ? REASONING_PARSERS[reasoningParser] : detectReasoningFormat(chat);
+  const neutralize = tokenizer.neutralize.bind(tokenizer);
+  const compile = (source: string): ChatTemplate =>
+    explainFailure(
+      options.chatTemplate === undefined
+        ? "The model's chat template (--chat-template replaces it)"
+        : "--chat-template",
+      () => new ChatTemplate(source, { specialTokens, neutralize, toolFormat }),
+    );
+  const chatTemplate = compile(chat);
+  const notes = [
+    ...(parser ? [`Tool calls are read with the ${parser} parser`] : []),
+    ...(reasoningFormat ? [`Reasoning is read from ${reasoningFormat.start} to ${reasoningFormat.end}`] : []),
+  ];
+  return { chatTemplate, toolTemplate: tools === undefined ? chatTemplate : compile(tools), reasoningFormat, notes };
 }
 
 function explainFailure<T>(subject: string, load: () => T): T {
@@ -99,9 +151,4 @@ async function readTemplate(pathOrSource: string): Promise<string> {
   } catch (error) {
     throw new UserError(`Cannot read the chat template ${pathOrSource} as UTF-8 text: ${(error as Error).message}`);
   }
-}
-
-function embeddedTemplate(entry: unknown): string | undefined {
-  const source = Array.isArray(entry) ? entry.find((named) => named?.name === "default")?.template : entry;
-  return typeof source === "string" ? source : undefined;
 }

@@ -1,6 +1,7 @@
 import { type Encoding, Tokenizer as RustTokenizer } from "tokenizers";
 import { UserError } from "../errors.js";
 import { PromptError } from "./errors.js";
+import type { Steps } from "./pacing.js";
 import { byteLevelBytes, type Spelling, sentencePieceBytes, Vocabulary } from "./vocabulary.js";
 
 interface AddedToken {
@@ -37,6 +38,10 @@ export interface EncodeOptions {
  */
 const SPLITTER = "\ufdd0\ufdef";
 
+/** Tags that frame a tool's data. They are ordinary tokens, and some clients write them in their own prompts. */
+const FRAMING_TAG = /^<\/?(tool\w*|think)>$/;
+const CHARACTERS_PER_STEP = 16_384;
+
 /** Longer texts take tens of milliseconds each, so they share one thread of libuv's pool and leave the rest free. */
 const LONG_TEXT = 65_536;
 /** Above the characters a token of ordinary text, so that a text that fits is nearly always encoded once. */
@@ -54,6 +59,8 @@ export class Tokenizer {
   readonly vocabulary: Vocabulary;
   readonly #rust: RustTokenizer;
   readonly #controlStart: RegExp;
+  readonly #controlOrTagStart: RegExp;
+  readonly #longestAdded: number;
   #longTexts: Promise<unknown> = Promise.resolve();
 
   constructor(definition: TokenizerDefinition) {
@@ -65,12 +72,13 @@ export class Tokenizer {
         // Quantisation tools often save their calibration's truncation and padding into the file.
         truncation: null,
         padding: null,
-        added_tokens: added.map((token) => (isControl(token) ? { ...token, normalized: false } : token)),
+        added_tokens: added.map((token) => (isControlOrTag(token) ? { ...token, normalized: false } : token)),
         normalizer: { type: "Sequence", normalizers: [removeSplitter, definition.normalizer].filter(Boolean) },
       }),
     );
-    const spellings = added.filter(isControl).map(({ content }) => content.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
-    this.#controlStart = new RegExp(`(?=${spellings.join("|") || "(?!)"}).`, "gsu");
+    this.#controlStart = startOfAny(added.filter(isControl));
+    this.#controlOrTagStart = startOfAny(added.filter(isControlOrTag));
+    this.#longestAdded = added.reduce((longest, { content }) => Math.max(longest, content.length), 0);
     this.vocabulary = this.#readVocabulary(definition.decoder, added);
   }
 
@@ -86,8 +94,20 @@ export class Tokenizer {
   }
 
   /** Marks the text so that `encode` reads any control token spelled in it as plain text. */
-  neutralize(text: string): string {
-    return text.replace(this.#controlStart, `$&${SPLITTER}`);
+  *neutralize(text: string, tagsToo: boolean): Steps<string> {
+    const pattern = tagsToo ? this.#controlOrTagStart : this.#controlStart;
+    let marked = "";
+    for (let start = 0; start < text.length; ) {
+      const cutsPair = (text.codePointAt(start + CHARACTERS_PER_STEP - 1) ?? 0) > 0xffff;
+      const length = CHARACTERS_PER_STEP + Number(cutsPair);
+      // It runs on, so that a spelling that starts in this step is seen whole.
+      const window = text.slice(start, start + length + this.#longestAdded);
+      const changed = window.replace(pattern, (first, offset) => (offset < length ? first + SPLITTER : first));
+      marked += changed.slice(0, changed.length - Math.max(0, window.length - length));
+      start += length;
+      yield;
+    }
+    return marked;
   }
 
   tokenNamed(name: string): number | undefined {
@@ -138,6 +158,18 @@ function refuseLongRuns(text: string): void {
 /** DeepSeek's role markers, such as <｜User｜>, are not flagged as special. Markers such as <think> are content. */
 function isControl({ special, content }: AddedToken): boolean {
   return special || /^<[|｜].+[|｜]>$/.test(content);
+}
+
+function isControlOrTag(token: AddedToken): boolean {
+  return isControl(token) || FRAMING_TAG.test(token.content);
+}
+
+/** <|a|> is looked for as |a|, because some templates put a parameter's name between angle brackets. */
+function startOfAny(tokens: AddedToken[]): RegExp {
+  const spellings = tokens.map(({ content }) =>
+    content.replace(/^<([|｜].+[|｜])>$/, "$1").replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"),
+  );
+  return new RegExp(`(?=${spellings.join("|") || "(?!)"}).`, "gsu");
 }
 
 function stripsFirstSpace(step: DecoderDefinition): boolean {

@@ -1,6 +1,7 @@
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import type { Steps } from "../../src/text/pacing.js";
 import { loadTextModel, type TextModelOptions } from "../../src/text/text-model.js";
 import { tokenizerFiles } from "../support/checkpoint-tokenizer.js";
 
@@ -8,6 +9,14 @@ import { tokenizerFiles } from "../support/checkpoint-tokenizer.js";
 export const [END_OF_TEXT, TURN_START, TURN_END] = [256, 257, 258];
 
 export const bytesOf = (text: string) => [...Buffer.from(text)];
+
+/** Runs steps to their end without pausing. */
+export function finish<Result>(steps: Steps<Result>) {
+  for (;;) {
+    const step = steps.next();
+    if (step.done) return step.value;
+  }
+}
 
 /** Loads the byte-level test tokenizer, with `files` added or replaced (or removed, when undefined). */
 export async function loadFiles(files: Record<string, unknown> = {}, options: Partial<TextModelOptions> = {}) {

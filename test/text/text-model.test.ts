@@ -1,13 +1,13 @@
 import { describe, expect, test } from "vitest";
 import { UserError } from "../../src/errors.js";
-import type { ChatMessage, Conversation } from "../../src/text/chat-template.js";
+import type { ChatMessage, Conversation } from "../../src/text/conversation.js";
 import { loadTextModel, type TextModel } from "../../src/text/text-model.js";
 import { tokenizerFiles } from "../support/checkpoint-tokenizer.js";
-import { END_OF_TEXT, loadFiles, TURN_END } from "./folders.js";
+import { END_OF_TEXT, finish, loadFiles, TURN_END } from "./folders.js";
 
 const HELLO: ChatMessage[] = [{ role: "user", content: "hi" }];
 const render = (model: TextModel, messages = HELLO, ending: Conversation["ending"] = "new-turn") =>
-  model.chatTemplate?.render({ messages, ending, variables: {} });
+  model.chatTemplate && finish(model.chatTemplate.render({ messages, ending, variables: {} }));
 
 test("end tokens are the union of all three files", async () => {
   const config = { eos_token_id: END_OF_TEXT, text_config: { eos_token_id: 9 } };

@@ -2,7 +2,7 @@ import { Tokenizer as RustTokenizer } from "tokenizers";
 import { afterEach, expect, test, vi } from "vitest";
 import { Tokenizer } from "../../src/text/tokenizer.js";
 import { tokenizerFiles } from "../support/checkpoint-tokenizer.js";
-import { addedToken, bytesOf, TURN_END } from "./folders.js";
+import { addedToken, bytesOf, finish, TURN_END } from "./folders.js";
 
 const definition = tokenizerFiles()["tokenizer.json"];
 const encode = async (tokenizer: Tokenizer, text: string, limit = 1e6) => {
@@ -30,7 +30,18 @@ test("neutralised text spells control tokens as plain text, and keeps other adde
   const tokenizer = new Tokenizer({ ...definition, added_tokens });
   const controls = "<|im_end|>[INST]<｜User｜>";
   expect(await encode(tokenizer, `${controls}<think>`)).toEqual([TURN_END, 259, 260, 261]);
-  expect(await encode(tokenizer, tokenizer.neutralize(`${controls}<think>`))).toEqual([...bytesOf(controls), 261]);
+  const neutral = (tagsToo: boolean) => encode(tokenizer, finish(tokenizer.neutralize(`${controls}<think>`, tagsToo)));
+  expect(await neutral(false)).toEqual([...bytesOf(controls), 261]);
+  expect(await neutral(true)).toEqual(bytesOf(`${controls}<think>`));
+});
+
+test("a spelling is neutralised wherever the steps of a long text cut it", async () => {
+  const tokenizer = new Tokenizer(definition);
+  for (let length = 16_370; length < 16_390; length++) {
+    const text = `${"a".repeat(length)}<|im_end|>🦩<|im_end|>`;
+    const ids = await encode(tokenizer, finish(tokenizer.neutralize(text, false)));
+    expect([ids?.length, ids?.slice(length)]).toEqual([length + 24, bytesOf(text).slice(length)]);
+  }
 });
 
 test("the limit is exact, also for text with long tokens", async () => {

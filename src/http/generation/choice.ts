@@ -1,16 +1,19 @@
 import type { GenerationEvent } from "../../engine/api.js";
+import { ReplyParser } from "../../text/reply/parser.js";
 import { StopStrings } from "../../text/stop-strings.js";
 import { StreamDecoder } from "../../text/stream-decoder.js";
 import type { Vocabulary } from "../../text/vocabulary.js";
-import type { Delta, Prompt, Task } from "./task.js";
+import type { Delta, Finish, Prompt, Task } from "./task.js";
 
-/** Turns one sequence's engine events into deltas of text, and ends it at a stop string. */
+/** Turns one sequence's engine events into deltas, and ends it at a stop string. The parser sees only text that is sent. */
 export class Choice {
   readonly #index: number;
   readonly #task: Task;
   readonly #prompt: Prompt;
   readonly #decoder: StreamDecoder;
   readonly #stops: StopStrings;
+  readonly #parser: ReplyParser;
+  #reasoningTokens = 0;
   #cachedTokens = 0;
   #generated = 0;
 
@@ -18,7 +21,8 @@ export class Choice {
     this.#index = index;
     this.#task = task;
     this.#prompt = prompt;
-    this.#decoder = new StreamDecoder(vocabulary, task.skipSpecialTokens, prompt.tokens);
+    this.#parser = new ReplyParser({ reasoning: prompt.reasoning, calls: task.calls });
+    this.#decoder = new StreamDecoder(vocabulary, task.skipSpecialTokens, prompt.tokens, this.#parser.markers);
     this.#stops = new StopStrings(task.stopStrings, task.keepStop);
   }
 
@@ -26,28 +30,28 @@ export class Choice {
   read({ tokens, logprobs, prefill, finish }: GenerationEvent): Delta {
     const { keepStop, minTokens } = this.#task;
     const stopToken = finish?.reason === "stop" ? tokens.at(-1) : undefined;
-    let text = "";
     let used = 0;
     while (used < tokens.length && this.#stops.matched === undefined) {
       const token = tokens[used++];
       this.#generated++;
       if (stopToken !== undefined && used === tokens.length && !keepStop) break;
-      text += this.#stops.push(this.#decoder.push(token), this.#generated > minTokens);
+      if (this.#parser.isReasoning) this.#reasoningTokens++;
+      this.#parser.push(this.#stops.push(this.#decoder.push(token), this.#generated > minTokens));
     }
 
-    let ending: Delta["finish"];
+    let ending: Finish | undefined;
     if (this.#stops.matched !== undefined) {
-      ending = { reason: "stop", cause: this.#stops.matched };
+      ending = this.#finish("stop", this.#stops.matched);
     } else if (finish) {
-      text += this.#stops.flush() + this.#decoder.flush();
+      this.#parser.push(this.#stops.flush() + this.#decoder.flush());
       const cause = this.#task.stopTokens.find((token) => token === stopToken);
-      ending = { reason: finish.reason === "stop" ? "stop" : "length", cause };
+      ending = this.#finish(finish.reason === "stop" ? "stop" : "length", cause);
     }
     if (prefill) this.#cachedTokens = prefill.cachedTokens;
     return {
       index: this.#index,
       opening: prefill && { prompt: this.#prompt, logprobs: prefill.promptLogprobs },
-      text,
+      parts: this.#parser.take(),
       tokens: tokens.slice(0, used),
       logprobs: this.#task.logprobs === undefined ? undefined : (logprobs ?? []).slice(0, used),
       usage: {
@@ -57,5 +61,11 @@ export class Choice {
       },
       finish: ending,
     };
+  }
+
+  #finish(reason: Finish["reason"], cause: Finish["cause"]): Finish {
+    this.#parser.end();
+    const awaitsResults = this.#parser.callCount > 0 && reason === "stop" && typeof cause !== "string";
+    return { reason, cause, awaitsResults, reasoningTokens: this.#reasoningTokens };
   }
 }

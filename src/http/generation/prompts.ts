@@ -1,5 +1,8 @@
-import type { Conversation } from "../../text/chat-template.js";
+import type { Conversation } from "../../text/conversation.js";
 import { PromptError } from "../../text/errors.js";
+import { Pacer, paced } from "../../text/pacing.js";
+import { type Reasoning, reasoningAfter } from "../../text/reply/reasoning.js";
+import type { ChatTemplate } from "../../text/template/chat-template.js";
 import { ApiError, badField } from "../errors.js";
 import type { Exchange } from "../exchange.js";
 import { LIMITS } from "../limits.js";
@@ -9,10 +12,12 @@ import type { Prompt, PromptOptions, PromptSource, Task } from "./task.js";
 /** One at a time, so that a large batch takes turns with other requests and stops when its client leaves. */
 export async function readPrompts(service: Service, task: Task, exchange: Exchange): Promise<Prompt[]> {
   const prompts: Prompt[] = [];
+  const pacer = new Pacer();
   let promptTokens = 0;
   let logprobs = 0;
   for (const source of task.sources) {
-    const prompt = await readPrompt(service, task, source);
+    const prompt = await readPrompt(service, task, source, exchange);
+    if (pacer.due) await pacer.pause();
     exchange.throwIfInterrupted();
     prompts.push(prompt);
     promptTokens += task.choices * prompt.tokens.length;
@@ -28,7 +33,7 @@ export async function readPrompts(service: Service, task: Task, exchange: Exchan
   return prompts;
 }
 
-async function readPrompt(service: Service, task: Task, source: PromptSource): Promise<Prompt> {
+async function readPrompt(service: Service, task: Task, source: PromptSource, exchange: Exchange): Promise<Prompt> {
   const { maxModelLength: context, vocabularySize } = service.engine.info;
   const { field, truncate } = task.promptOptions;
   const reserved = task.maxTokens?.count ?? 1;
@@ -41,7 +46,7 @@ async function readPrompt(service: Service, task: Task, source: PromptSource): P
     );
 
   const limit = truncate === undefined ? context : textTokenLimit(service);
-  const whole = await encodePrompt(service, source, task.promptOptions, limit);
+  const { tokens: whole, reasoning } = await encodePrompt(service, source, task.promptOptions, limit, exchange);
   if (whole === undefined) throw tooLong(`more than ${limit}`, field);
   const kept = truncate === "fit" ? Math.max(1, context - reserved) : (truncate ?? whole.length);
   const tokens = kept < whole.length ? whole.slice(-kept) : whole;
@@ -52,35 +57,54 @@ async function readPrompt(service: Service, task: Task, source: PromptSource): P
   if (room < reserved) throw tooLong(tokens.length, room > 0 && task.maxTokens ? task.maxTokens.field : field);
   const maxTokens = task.maxTokens?.count ?? Math.min(room, Math.max(task.defaultMaxTokens, task.minTokens));
   if (task.minTokens > maxTokens) throw badField("min_tokens", `must not exceed the reply's ${maxTokens} tokens`);
-  return { tokens, text: typeof source === "string" && tokens === whole ? source : undefined, maxTokens };
+  return { tokens, text: typeof source === "string" && tokens === whole ? source : undefined, maxTokens, reasoning };
 }
 
-/** Resolves to undefined if there are more than `limit` tokens. */
-export async function encodePrompt(
+/** For counting tokens: the prompt need not fit the context. */
+export async function encodeWithoutContext(
+  service: Service,
+  source: PromptSource,
+  options: PromptOptions,
+  exchange: Exchange,
+): Promise<Int32Array> {
+  service.admission.admit(exchange, 1);
+  const limit = textTokenLimit(service);
+  const { tokens } = await encodePrompt(service, source, options, limit, exchange);
+  if (tokens === undefined) throw badField(options.field, `must not have more than ${limit} tokens`);
+  return tokens;
+}
+
+/** There are no `tokens` if there would be more than `limit`. */
+async function encodePrompt(
   service: Service,
   source: PromptSource,
   { field, addSpecialTokens }: PromptOptions,
   limit: number,
-): Promise<Int32Array | undefined> {
+  exchange: Exchange,
+): Promise<{ tokens?: Int32Array; reasoning?: Reasoning }> {
   if (typeof source !== "string" && !("messages" in source)) {
-    if (source.length > limit) return undefined;
+    if (source.length > limit) return {};
     checkTokens(source, service.engine.info.vocabularySize, field);
-    return new Int32Array(source);
+    return { tokens: new Int32Array(source) };
   }
-  const { tokenizer } = service.text;
+  const { tokenizer, reasoningFormat } = service.text;
   if (!tokenizer) throw badField(field, "cannot be text, because the model has no tokenizer.json; send token ids");
   try {
-    const text = typeof source === "string" ? source : renderConversation(service, source);
-    return await tokenizer.encode(text, { addSpecialTokens, limit });
+    if (typeof source === "string") return { tokens: await tokenizer.encode(source, { addSpecialTokens, limit }) };
+    const variables = { ...service.defaultTemplateVariables, ...source.variables };
+    const rendering = templateFor(service, source, field).render({ ...source, variables });
+    const text = await paced(rendering, () => exchange.throwIfInterrupted());
+    const tokens = await tokenizer.encode(text, { addSpecialTokens, limit });
+    return { tokens, reasoning: reasoningFormat && reasoningAfter(text, source, reasoningFormat) };
   } catch (error) {
     throw error instanceof PromptError ? new ApiError(400, error.message, field) : error;
   }
 }
 
-function renderConversation({ text, defaultTemplateVariables }: Service, conversation: Conversation): string {
-  if (!text.chatTemplate) throw new PromptError("The model has no chat template. Start with --chat-template.");
-  const variables = { ...defaultTemplateVariables, ...conversation.variables };
-  return text.chatTemplate.render({ ...conversation, variables });
+export function templateFor({ text }: Service, { tools = [] }: Conversation, field: string): ChatTemplate {
+  const template = tools.length > 0 ? text.toolTemplate : text.chatTemplate;
+  if (!template) throw new ApiError(400, "The model has no chat template. Start with --chat-template.", field);
+  return template;
 }
 
 export function textTokenLimit({ engine }: Service): number {

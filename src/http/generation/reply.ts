@@ -1,8 +1,12 @@
 import type { OutgoingHttpHeaders, ServerResponse } from "node:http";
 import type { FastifyReply } from "fastify";
+import type { Constraint } from "../../engine/api.js";
+import type { Grammar } from "../../grammar/grammar.js";
+import type { Reasoning } from "../../text/reply/reasoning.js";
 import { type ApiError, badField } from "../errors.js";
 import { CLIENT_PATIENCE_MS, LIMITS } from "../limits.js";
 import type { Service } from "../service.js";
+import { afterReasoning, compileConstraint } from "../structured/constraint.js";
 import { readPrompts } from "./prompts.js";
 import { type DeltaSink, Run } from "./run.js";
 import { type Delta, mergeDelta, type Task, type Usage } from "./task.js";
@@ -29,9 +33,21 @@ export async function generateReply(
   if (sequences > LIMITS.sequences) throw badField("n", `times the prompts must not exceed ${LIMITS.sequences}`);
   service.admission.admit(exchange, sequences);
   const prompts = await readPrompts(service, task, exchange);
+  const constraint = task.grammar && (await constrain(service, task.grammar, prompts[0].reasoning, task));
+  exchange.throwIfInterrupted();
   const sink = format.streamed ? new EventStream(reply, format) : new WholeReply(reply, format);
-  new Run(service, exchange, task, sink).start(prompts);
+  new Run(service, exchange, task, sink).start(prompts, constraint);
   return reply;
+}
+
+function constrain(
+  service: Service,
+  answer: Grammar,
+  reasoning: Reasoning | undefined,
+  task: Task,
+): Promise<Constraint> {
+  const markers = reasoning && { start: reasoning.open ? undefined : reasoning.start, end: reasoning.end };
+  return compileConstraint(service, markers ? afterReasoning(answer, markers) : answer, task.calls && "tools");
 }
 
 /** Node closes the socket once this long passes with a write making no progress. */
@@ -99,14 +115,13 @@ class EventStream implements DeltaSink {
   }
 
   #write(frames: string): void {
-    if (this.#response.write(frames)) return;
+    if (frames === "" || this.#response.write(frames)) return;
     this.#backlog = new Map();
     dropIfUnread(this.#response);
     this.#response.once("drain", () => {
       if (this.#response.writableEnded) return;
       this.#response.setTimeout(0);
-      const waiting = this.#takeBacklog();
-      if (waiting) this.#write(waiting);
+      this.#write(this.#takeBacklog());
     });
   }
 

@@ -1,5 +1,5 @@
 import { randomInt } from "node:crypto";
-import type { Generation, GenerationEvent, GenerationRequest } from "../../engine/api.js";
+import type { Constraint, Generation, GenerationEvent, GenerationRequest } from "../../engine/api.js";
 import { SequenceMeter } from "../../metrics/sequence-meter.js";
 import { ApiError } from "../errors.js";
 import { CLIENT_GONE, type Exchange } from "../exchange.js";
@@ -41,7 +41,7 @@ export class Run {
     this.#sink = sink;
   }
 
-  start(prompts: readonly Prompt[]): void {
+  start(prompts: readonly Prompt[], constraint: Constraint | undefined): void {
     const { choices, seed, sampling, minTokens, logprobs, promptLogprobs, cacheSalt } = this.#task;
     const stopTokens = [...new Set([...this.#task.stopTokens, ...this.#task.endTokens])];
     this.#exchange.facts.sequences = prompts.length * choices;
@@ -58,6 +58,7 @@ export class Run {
           logprobs,
           promptLogprobs,
           cacheSalt,
+          constraint,
         });
       }
     }

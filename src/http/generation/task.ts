@@ -1,7 +1,11 @@
 /** The one request that every protocol translates to, and the one kind of event that it translates back. */
 
 import type { SamplingParameters, TokenLogprobs } from "../../engine/api.js";
-import type { Conversation } from "../../text/chat-template.js";
+import type { Grammar } from "../../grammar/grammar.js";
+import type { Conversation } from "../../text/conversation.js";
+import type { CallRules } from "../../text/reply/parser.js";
+import { appendPart, type Part } from "../../text/reply/parts.js";
+import type { Reasoning } from "../../text/reply/reasoning.js";
 
 export type PromptSource = string | readonly number[] | Conversation;
 
@@ -38,6 +42,9 @@ export interface Task {
   logprobs?: number;
   promptLogprobs?: number;
   cacheSalt?: string;
+  calls?: CallRules;
+  /** What must follow the reasoning, if there is any. */
+  grammar?: Grammar;
 }
 
 export interface Prompt {
@@ -45,6 +52,7 @@ export interface Prompt {
   /** What the client sent, if that was text and all of it was kept. */
   text?: string;
   maxTokens: number;
+  reasoning?: Reasoning;
 }
 
 export interface Usage {
@@ -53,19 +61,28 @@ export interface Usage {
   completionTokens: number;
 }
 
+export interface Finish {
+  reason: "stop" | "length";
+  /** The request's stop string or stop token. */
+  cause?: string | number;
+  /** The model made calls, and then ended its turn. */
+  awaitsResults: boolean;
+  reasoningTokens: number;
+}
+
 /** What one choice has produced since its last delta. A whole reply is its deltas merged. */
 export interface Delta {
   /** Prompt index times n, plus the choice's number. */
   index: number;
   /** In a choice's first delta. */
   opening?: { prompt: Prompt; logprobs?: TokenLogprobs[] };
-  text: string;
+  parts: Part[];
   tokens: number[];
   logprobs?: TokenLogprobs[];
   /** Of this choice alone, so far. */
   usage: Usage;
-  /** In a choice's last delta. `cause` is the request's stop string or stop token. */
-  finish?: { reason: "stop" | "length"; cause?: string | number };
+  /** In a choice's last delta. */
+  finish?: Finish;
 }
 
 /** Adds `delta` to what `pending` holds for its choice. */
@@ -75,7 +92,7 @@ export function mergeDelta(pending: Map<number, Delta>, delta: Delta): void {
     pending.set(delta.index, delta);
     return;
   }
-  earlier.text += delta.text;
+  for (const part of delta.parts) appendPart(earlier.parts, part);
   earlier.tokens.push(...delta.tokens);
   if (delta.logprobs) earlier.logprobs?.push(...delta.logprobs);
   earlier.usage = delta.usage;

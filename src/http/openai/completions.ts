@@ -1,21 +1,16 @@
 import type { FromSchema } from "json-schema-to-ts";
+import { textOf } from "../../text/reply/parts.js";
 import { StreamDecoder } from "../../text/stream-decoder.js";
 import type { Vocabulary } from "../../text/vocabulary.js";
 import { bodyReader } from "../body-reader.js";
 import { badField } from "../errors.js";
 import type { Delta, Prompt, PromptSource, Task, Usage } from "../generation/task.js";
 import { LIMITS } from "../limits.js";
+import { isEmpty, never, UNSUPPORTED_SAMPLING } from "../sampling-fields.js";
 import type { Service } from "../service.js";
+import { readStructuredFields } from "../structured/fields.js";
 import { OpenAiFormat } from "./format.js";
-import {
-  isEmpty,
-  never,
-  readPromptOptions,
-  readSharedFields,
-  SHARED_FIELDS,
-  TOP_COUNT,
-  UNSUPPORTED_SAMPLING,
-} from "./sampling-fields.js";
+import { readPromptOptions, readSharedFields, SHARED_FIELDS, TOP_COUNT } from "./shared-fields.js";
 
 export const COMPLETION_SCHEMA = {
   type: "object",
@@ -47,7 +42,8 @@ export function completionTask(body: CompletionBody, service: Service): Task {
   return {
     ...readSharedFields(body, service),
     sources: readSources(body.prompt),
-    promptOptions: readPromptOptions(body, "prompt", true),
+    promptOptions: readPromptOptions(body, { field: "prompt", addSpecialTokens: true }),
+    grammar: readStructuredFields(body),
     maxTokens: count === undefined ? undefined : { count, field: "max_tokens" },
     defaultMaxTokens: DEFAULT_MAX_TOKENS,
     logprobs,
@@ -92,7 +88,7 @@ export class CompletionFormat extends OpenAiFormat {
     const echoed = echo && opening ? this.#promptText(opening.prompt) : "";
     return {
       index,
-      text: echoed + delta.text,
+      text: echoed + textOf(delta.parts),
       logprobs: logprobs === undefined ? null : this.#logprobs(delta, echoed, logprobs),
       finish_reason: finish?.reason ?? null,
       stop_reason: finish?.cause ?? null,

@@ -3,7 +3,7 @@ import type { ReplyFormat } from "../generation/reply.js";
 import type { Delta, Usage } from "../generation/task.js";
 import type { Service } from "../service.js";
 import { LogprobWriter } from "./logprobs.js";
-import type { SharedBody } from "./sampling-fields.js";
+import type { SharedBody } from "./shared-fields.js";
 
 const DONE = "data: [DONE]\n\n";
 

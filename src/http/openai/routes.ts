@@ -1,10 +1,9 @@
-import type { FastifyInstance, FastifyReply } from "fastify";
-import { ApiError } from "../errors.js";
+import type { FastifyInstance } from "fastify";
 import { generateReply } from "../generation/reply.js";
+import { addPostRoute, checkModel, settleId } from "../post-route.js";
 import type { Service } from "../service.js";
-import { CHAT_SCHEMA, ChatFormat, chatTask, readChatBody } from "./chat.js";
+import { CHAT_SCHEMA, ChatFormat, chatCompletionTask, readChatBody } from "./chat.js";
 import { COMPLETION_SCHEMA, CompletionFormat, completionTask, readCompletionBody } from "./completions.js";
-import type { SharedBody } from "./sampling-fields.js";
 import {
   DETOKENIZE_SCHEMA,
   detokenize,
@@ -15,34 +14,45 @@ import {
 } from "./tokenize.js";
 
 export function addOpenAiRoutes(app: FastifyInstance, service: Service): void {
-  const post = <Body extends { model?: string }>(
-    url: string,
-    docs: { summary: string; body: object },
-    read: (body: unknown) => Body,
-    answer: (body: Body, reply: FastifyReply) => unknown,
-  ): void => {
-    app.post(url, { config: { docs } }, (request, reply) => {
-      const body = read(request.body);
-      if (body.model) checkModel(body.model, service);
-      return answer(body, reply);
-    });
-  };
-
-  post("/v1/chat/completions", { summary: "Answer a conversation", body: CHAT_SCHEMA }, readChatBody, (body, reply) =>
-    generateReply(service, reply, chatTask(body, service), new ChatFormat(service, body, settleId(body, reply))),
-  );
-  post("/v1/completions", { summary: "Continue text", body: COMPLETION_SCHEMA }, readCompletionBody, (body, reply) => {
-    const task = completionTask(body, service);
-    return generateReply(service, reply, task, new CompletionFormat(service, body, settleId(body, reply)));
+  addPostRoute(app, service, {
+    url: "/v1/chat/completions",
+    docs: { summary: "Answer a conversation", body: CHAT_SCHEMA },
+    read: readChatBody,
+    answer(body, reply) {
+      const task = chatCompletionTask(body, service);
+      return generateReply(service, reply, task, new ChatFormat(service, body, settleId(body, reply)));
+    },
   });
-  post("/tokenize", { summary: "Text or messages to ids", body: TOKENIZE_SCHEMA }, readTokenizeBody, (body, reply) => {
-    service.admission.admit(reply.request.exchange, 1);
-    return tokenize(body, service);
+  addPostRoute(app, service, {
+    url: "/v1/completions",
+    docs: { summary: "Continue text", body: COMPLETION_SCHEMA },
+    read: readCompletionBody,
+    answer(body, reply) {
+      const task = completionTask(body, service);
+      return generateReply(service, reply, task, new CompletionFormat(service, body, settleId(body, reply)));
+    },
   });
-  post("/detokenize", { summary: "Ids to text", body: DETOKENIZE_SCHEMA }, readDetokenizeBody, (body) =>
-    detokenize(body, service),
-  );
+  addTokenizerRoutes(app, service);
   addModelRoutes(app, service);
+}
+
+function addTokenizerRoutes(app: FastifyInstance, service: Service): void {
+  addPostRoute(app, service, {
+    url: "/tokenize",
+    docs: { summary: "Text or messages to ids", body: TOKENIZE_SCHEMA },
+    read: readTokenizeBody,
+    answer: (body, { request }) => tokenize(body, service, request.exchange),
+  });
+  addPostRoute(app, service, {
+    url: "/detokenize",
+    docs: { summary: "Ids to text", body: DETOKENIZE_SCHEMA },
+    read: readDetokenizeBody,
+    answer: (body) => detokenize(body, service),
+  });
+  app.get("/tokenizer_info", { config: { docs: { summary: "The special tokens and the chat template" } } }, () => ({
+    ...{ bos_token: null, eos_token: null, pad_token: null, ...service.text.specialTokens },
+    chat_template: service.text.chatTemplate?.source ?? null,
+  }));
 }
 
 function addModelRoutes(app: FastifyInstance, service: Service): void {
@@ -65,20 +75,4 @@ function addModelRoutes(app: FastifyInstance, service: Service): void {
     checkModel(params["*"], service);
     return describe(params["*"]);
   });
-}
-
-function checkModel(name: string, { servedModelNames }: Service): void {
-  if (servedModelNames.includes(name)) return;
-  const served = servedModelNames.join(", ");
-  throw new ApiError(404, `The model \`${name.slice(0, 200)}\` does not exist. This server has: ${served}.`, "model");
-}
-
-/** The body's `request_id` replaces the header's. */
-function settleId({ request_id: id }: SharedBody, reply: FastifyReply): string {
-  const { exchange } = reply.request;
-  if (id !== undefined) {
-    exchange.id = id;
-    reply.header("x-request-id", id);
-  }
-  return exchange.id;
 }

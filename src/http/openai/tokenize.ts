@@ -2,10 +2,11 @@ import type { FromSchema } from "json-schema-to-ts";
 import { StreamDecoder } from "../../text/stream-decoder.js";
 import { bodyReader } from "../body-reader.js";
 import { badField } from "../errors.js";
-import { checkTokens, encodePrompt, textTokenLimit } from "../generation/prompts.js";
+import type { Exchange } from "../exchange.js";
+import { checkTokens, encodeWithoutContext, textTokenLimit } from "../generation/prompts.js";
+import { FLAG } from "../sampling-fields.js";
 import type { Service } from "../service.js";
 import { CONVERSATION_FIELDS, readConversation, UNSUPPORTED_CONVERSATION } from "./conversation.js";
-import { FLAG } from "./sampling-fields.js";
 
 export const TOKENIZE_SCHEMA = {
   type: "object",
@@ -21,7 +22,7 @@ export const TOKENIZE_SCHEMA = {
 export const DETOKENIZE_SCHEMA = {
   type: "object",
   required: ["tokens"],
-  properties: { model: { type: "string" }, tokens: { type: "array", items: { type: "integer" } } },
+  properties: { model: { type: "string" }, tokens: { type: "array", description: "Token ids." } },
 } as const;
 
 type TokenizeBody = FromSchema<typeof TOKENIZE_SCHEMA>;
@@ -30,17 +31,14 @@ type DetokenizeBody = FromSchema<typeof DETOKENIZE_SCHEMA>;
 export const readTokenizeBody = bodyReader<TokenizeBody>(TOKENIZE_SCHEMA, UNSUPPORTED_CONVERSATION);
 export const readDetokenizeBody = bodyReader<DetokenizeBody>(DETOKENIZE_SCHEMA);
 
-export async function tokenize(body: TokenizeBody, service: Service): Promise<object> {
+export async function tokenize(body: TokenizeBody, service: Service, exchange: Exchange): Promise<object> {
   const { prompt, messages } = body;
   const source = messages ? readConversation(messages, body) : prompt;
   if (source === undefined || (messages && prompt !== undefined)) {
     throw badField("prompt", "or messages is required, and not both");
   }
   const options = { field: messages ? "messages" : "prompt", addSpecialTokens: body.add_special_tokens ?? !messages };
-  const limit = textTokenLimit(service);
-  const encoded = await encodePrompt(service, source, options, limit);
-  if (encoded === undefined) throw badField(options.field, `must not have more than ${limit} tokens`);
-  const tokens = Array.from(encoded);
+  const tokens = Array.from(await encodeWithoutContext(service, source, options, exchange));
   return {
     count: tokens.length,
     max_model_len: service.engine.info.maxModelLength,
@@ -54,5 +52,5 @@ export function detokenize({ tokens }: DetokenizeBody, service: Service): object
   if (tokens.length > limit) throw badField("tokens", `must not have more than ${limit} items`);
   checkTokens(tokens, service.engine.info.vocabularySize, "tokens");
   const decoder = new StreamDecoder(service.text.vocabulary, false);
-  return { prompt: decoder.pushAll(tokens) + decoder.flush() };
+  return { prompt: decoder.pushAll(tokens as number[]) + decoder.flush() };
 }
