@@ -10,7 +10,7 @@ const TEMPLATE = "{% for message in messages %}[{{ message.role }}]{{ message.co
 /** The page, on a server whose model always says `reply`, a byte a token. */
 async function start(reply: string, server: Partial<HttpServerOptions> = {}, browser: BrowserContextOptions = {}) {
   const text = await loadFiles({}, { chatTemplate: TEMPLATE });
-  const api = await startApi({ text, ...server }, { maxModelLength: 2048 });
+  const api = await startApi({ text, ...server }, { maxModelLength: 32_768 });
   const { engine } = api;
   engine.script = [...bytesOf(reply), TURN_END];
   return {
@@ -120,6 +120,20 @@ test("settings reach the engine and outlast a reload; a wrong one is pointed at"
   expect([await hasFocus(page.getByLabel("Top-p")), await page.locator("article").count()]).toEqual([true, 1]);
 });
 
+test("reasoning is folded away, opens by keyboard, and is not sent back", async () => {
+  const text = await loadFiles({}, { chatTemplate: `{# <think></think> #}${TEMPLATE}` });
+  const chat = await start("<think>Let me see.</think>Four.", { text });
+  await chat.ask("One");
+  await chat.replies(1);
+  const reasoning = chat.page.getByText("Let me see.");
+  expect([await chat.answer.textContent(), await reasoning.isVisible()]).toEqual(["Four.", false]);
+  await chat.page.getByText("Reasoning", { exact: true }).press("Enter");
+  await reasoning.waitFor();
+  await chat.ask("Two");
+  await chat.replies(2);
+  expect(chat.lastPrompt()).toBe("[user]One[assistant]Four.[user]Two");
+});
+
 test("HTML, images and script links stay text, wherever they come from", async () => {
   const lines = [
     "<script>document.title = 'ran'</script>",
@@ -153,6 +167,15 @@ test("Markdown comes out right though it is drawn piece by piece", async () => {
   );
 });
 
+test("a reply nested too deeply for Markdown is shown as it is", async () => {
+  const reply = `${"> ".repeat(15_000)}end`;
+  const chat = await start(reply);
+  chat.engine.tokensPerStep = 10_000;
+  await chat.ask("One");
+  await chat.replies(1);
+  expect(await chat.answer.textContent()).toBe(reply);
+});
+
 test("the page loads without the key, asks for it, and uses it", async () => {
   const { page, alert, ask, replies, draft } = await start("ok", { apiKeys: ["sesame"] });
   const key = page.getByLabel("API key");
@@ -172,9 +195,9 @@ test("the page loads without the key, asks for it, and uses it", async () => {
 
 test("a refusal, a failure in mid-stream and a stopped server are each explained, and lose nothing", async () => {
   const chat = await start("abcdef");
-  const long = "x".repeat(3000);
+  const long = "x".repeat(40_000);
   await chat.ask(long);
-  await shows(chat.alert, "maximum context length is 2048 tokens");
+  await shows(chat.alert, "maximum context length is 32768 tokens");
   expect([await chat.draft.inputValue(), await chat.page.locator("article").count()]).toEqual([long, 0]);
 
   chat.engine.paused = true;

@@ -6,9 +6,22 @@ import { lexer, type MarkedToken, type Token, type Tokens } from "./marked.js";
 /** Shows a text that grows. Blocks that have not changed stay in place, and so does a selection in them. */
 export class MarkdownView {
   readonly element = create("div", [], { className: "markdown" });
+  #text = "";
   #sources: string[] = [];
 
   show(text: string): void {
+    if (text === this.#text) return;
+    this.#text = text;
+    try {
+      this.#replaceChangedBlocks(text);
+    } catch {
+      // A model that repeats "> " or "- " nests deeper than the stack allows.
+      this.element.replaceChildren(text);
+      this.#sources = [];
+    }
+  }
+
+  #replaceChangedBlocks(text: string): void {
     const blocks = lexer(text).filter(({ type }) => type !== "space");
     let kept = 0;
     while (kept < blocks.length && blocks[kept].raw === this.#sources[kept]) kept++;

@@ -20,6 +20,7 @@ export class Turn {
 
   constructor(question: string) {
     this.question = question;
+    this.#fold.addEventListener("toggle", () => this.draw());
     const reply = [this.#fold, this.#answerView.element, create("footer", [this.#figures])];
     this.element = create(
       "article",
@@ -59,7 +60,7 @@ export class Turn {
     const thinking = this.element.ariaBusy === "true" && this.#answer === "";
     this.#fold.hidden = this.#reasoning.trim() === "";
     this.#foldLabel.textContent = thinking ? "Reasoning…" : "Reasoning";
-    this.#reasoningView.show(this.#reasoning);
+    if (this.#fold.open) this.#reasoningView.show(this.#reasoning);
     this.#answerView.show(this.#answer);
     this.#figures.textContent = [...this.#meter.figures(), this.#ending].filter(Boolean).join(" · ");
   }
