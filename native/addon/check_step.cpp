@@ -91,6 +91,7 @@ void StepBounds::checkSequence(const Step& step, int index) const {
   checkRange(sequence.promptLength, "a prompt length", 0, INT_MAX);
   checkRange(sequence.topK, "top-k", 0, INT_MAX);
   checkIds(listAt(step, sequence.allowed, sequence.allowedCount, "allowed tokens"), "an allowed token", vocabulary_);
+  if (sequence.mask != 0 && samples()) listAt(step, sequence.mask, ceilDivide(vocabulary_, 32), "mask words");
   for (const TokenValue& bias : listAt<TokenValue>(step, sequence.biases, sequence.biasCount, "biases")) {
     checkRange(bias.token, "a biased token", 0, vocabulary_ - 1);
   }

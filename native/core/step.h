@@ -8,7 +8,7 @@
 namespace octavo {
 
 constexpr int kMaxTopLogprobs = 20;
-constexpr int kMaxStepsInFlight = 2;
+constexpr int kMaxStepsInFlight = 3;
 constexpr int kFailedToken = -1;
 
 struct Sequence {
@@ -17,11 +17,12 @@ struct Sequence {
   float temperature, topP, minP, repetitionPenalty, presencePenalty, frequencyPenalty;
   int32_t topK;
   uint32_t seedLow, seedHigh;
-  int32_t biases, biasCount, allowed, allowedCount;
+  int32_t biases, biasCount, allowed, allowedCount, mask;
 
   OCTAVO_SHARED int positionOf(int row) const { return position + row - firstRow; }
   OCTAVO_SHARED bool adjustsLogits() const {
-    return biasCount > 0 || allowedCount > 0 || repetitionPenalty != 1 || presencePenalty != 0 || frequencyPenalty != 0;
+    return biasCount > 0 || allowedCount > 0 || mask != 0 || repetitionPenalty != 1 || presencePenalty != 0 ||
+           frequencyPenalty != 0;
   }
 };
 
@@ -43,7 +44,7 @@ struct Result {
 
 // The header. It is only ever used in place, with the rest of the step behind it.
 struct Step {
-  int32_t words, tokens, sequences, outputs, rowSequences, outputRecords, reserved[2];
+  int32_t words, tokens, sequences, outputs, rowSequences, outputRecords, samplesOnly, reserved;
 
   template <typename T = int32_t>
   OCTAVO_SHARED const T* at(int offset) const {
@@ -52,6 +53,9 @@ struct Step {
   OCTAVO_SHARED const Sequence& sequence(int index) const { return reinterpret_cast<const Sequence*>(this + 1)[index]; }
   OCTAVO_SHARED const Sequence& sequenceOfRow(int row) const { return sequence(at(rowSequences)[row]); }
   OCTAVO_SHARED const Output& output(int index) const { return at<Output>(outputRecords)[index]; }
+  OCTAVO_SHARED bool masksOut(const Sequence& sequence, int token) const {
+    return sequence.mask != 0 && !(at<uint32_t>(sequence.mask)[token / 32] >> token % 32 & 1);
+  }
   OCTAVO_SHARED int rowsOf(Extent extent) const { return extent == Extent::tokens ? tokens : outputs; }
 };
 

@@ -1,4 +1,5 @@
-import { HEADER_WORDS, OUTPUT_WORDS, SEQUENCE_WORDS, type StepLimits } from "../program/step-layout.js";
+import { HEADER_WORDS, maskWords, OUTPUT_WORDS, SEQUENCE_WORDS, type StepLimits } from "../program/step-layout.js";
+import type { MaskChannel } from "./mask-channel.js";
 import type { Sequence } from "./sequence.js";
 
 /** One sequence's part in a step. */
@@ -15,6 +16,10 @@ export interface Chunk {
   /** How many tokens, from position 0, the step writes into the history. */
   newTokens: number;
   biases: Int32Array;
+  /** Where the draw's mask comes from. */
+  masks: MaskChannel | undefined;
+  /** The draw was called off, and the last row will be computed again. */
+  postponed: boolean;
 }
 
 /** Logits rows for prompt logprobs, where the sequence limit alone would allow fewer. */
@@ -36,13 +41,16 @@ export function stepLimits(shape: StepShape): StepLimits {
   const sequences = Math.min(shape.sequences, tokens);
   const outputs = Math.max(sequences, LEAST_OUTPUTS);
   const records = HEADER_WORDS + sequences * SEQUENCE_WORDS + tokens + outputs * OUTPUT_WORDS;
-  const longest = maxModelLength + Math.ceil(maxModelLength / shape.blockSize) + 3 * vocabularySize;
+  const tokenLists = 3 * vocabularySize + maskWords(vocabularySize);
+  const longest = maxModelLength + Math.ceil(maxModelLength / shape.blockSize) + tokenLists;
   return { tokens, sequences, outputs, words: records + longest + Math.min(sequences * longest, MOST_SHARED_WORDS) };
 }
 
 /** The chunks of one step, within its budgets of token rows, logits rows and words. */
 export class Batch {
   readonly chunks: Chunk[] = [];
+  /** The chunks that draw under a mask. */
+  readonly masked: Chunk[] = [];
   tokens = 0;
   outputs = 0;
   words = HEADER_WORDS;
@@ -67,22 +75,26 @@ export class Batch {
     );
     if (rows === 0 || outputsLeft === 0) return undefined;
     const end = position + rows;
+    const draws = end === sequence.known + sequence.inFlight;
     const chunk: Chunk = {
       sequence,
       epoch: sequence.epoch,
       position,
       rows,
       outputs: end > firstScored ? end - firstScored : 1,
-      draws: end === sequence.known + sequence.inFlight,
+      draws,
       blockCount: Math.ceil(end / this.blockSize),
       newTokens: sequence.slot < 0 ? sequence.known : 0,
       biases: sequence.biases,
+      masks: draws ? sequence.masks : undefined,
+      postponed: false,
     };
     return this.words + wordsOf(chunk) <= limits.words ? chunk : undefined;
   }
 
   add(chunk: Chunk): void {
     this.chunks.push(chunk);
+    if (chunk.masks) this.masked.push(chunk);
     this.tokens += chunk.rows;
     this.outputs += chunk.outputs;
     this.words += wordsOf(chunk);
@@ -92,7 +104,7 @@ export class Batch {
   }
 }
 
-function wordsOf({ sequence, rows, outputs, blockCount, newTokens, biases }: Chunk): number {
+function wordsOf({ sequence, rows, outputs, blockCount, newTokens, biases, masks }: Chunk): number {
   const lists = blockCount + newTokens + biases.length + sequence.sampling.allowed.length;
-  return SEQUENCE_WORDS + rows + outputs * OUTPUT_WORDS + lists;
+  return SEQUENCE_WORDS + rows + outputs * OUTPUT_WORDS + lists + (masks?.memory.mask.length ?? 0);
 }

@@ -1,6 +1,7 @@
-import { ResultField } from "../program/step-layout.js";
+import { maskWords, ResultField } from "../program/step-layout.js";
 import type { Finish, Generation, GenerationEvent, GenerationRequest, TokenLogprobs } from "./api.js";
 import { ENTRY_HEADER_WORDS, type Ending, Entry } from "./journal.js";
+import { MaskChannel } from "./mask-channel.js";
 import type { Command } from "./step-loop.js";
 
 const FINISHES: Readonly<Record<Ending, Finish>> = {
@@ -10,12 +11,14 @@ const FINISHES: Readonly<Record<Ending, Finish>> = {
     reason: "error",
     message: "No token could be drawn: the model's logits were not finite, or the request rules out every token.",
   },
+  [Entry.maskFailed]: { reason: "error", message: "The grammar could not say in time which tokens may come next." },
 };
 
 interface OpenGeneration {
   id: number;
   request: GenerationRequest;
   listener: (event: GenerationEvent) => void;
+  masks: MaskChannel | undefined;
   /** Held until the first event. */
   prefill: GenerationEvent["prefill"];
   /** What has been read and not yet delivered. */
@@ -37,15 +40,28 @@ export class Generations {
   private due: OpenGeneration[] = [];
   private lastId = 0;
 
-  constructor(private readonly send: (command: Command) => void) {}
+  /** A mask that arrives rings word 0 of `doorbell`. */
+  constructor(
+    private readonly send: (command: Command) => void,
+    private readonly vocabularySize: number,
+    private readonly doorbell: Int32Array,
+  ) {}
 
-  start(request: GenerationRequest, listener: (event: GenerationEvent) => void): Generation {
+  start({ constraint, ...request }: GenerationRequest, listener: (event: GenerationEvent) => void): Generation {
     this.lastId = (this.lastId + 1) | 0;
     const id = this.lastId;
-    this.send({ kind: "add", id, request, submittedAt: process.uptime() });
-    this.open.set(id, { id, request, listener, prefill: undefined, event: undefined });
+    let masks: MaskChannel | undefined;
+    if (constraint) {
+      masks = MaskChannel.create(request.maxTokens, maskWords(this.vocabularySize), this.doorbell);
+      request.stopTokens = [...request.stopTokens, ...constraint.endTokens];
+      constraint.follow(masks, { minTokens: request.minTokens, stopTokens: request.stopTokens });
+      request.minTokens = 0;
+    }
+    this.send({ kind: "add", id, request, masks: masks?.memory, submittedAt: process.uptime() });
+    this.open.set(id, { id, request, listener, masks, prefill: undefined, event: undefined });
     return {
       abort: (): void => {
+        masks?.close();
         if (this.open.delete(id)) this.send({ kind: "abort", id });
       },
     };
@@ -96,6 +112,7 @@ export class Generations {
   }
 
   private finish(generation: OpenGeneration, finish: Finish): void {
+    generation.masks?.close();
     if (finish.reason === "error") generation.prefill = undefined;
     this.eventOf(generation).finish = finish;
   }

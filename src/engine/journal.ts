@@ -14,15 +14,20 @@ export const Entry = {
   stopped: 3,
   reachedLength: 4,
   failed: 5,
+  maskFailed: 6,
 } as const;
 
-export type Ending = typeof Entry.stopped | typeof Entry.reachedLength | typeof Entry.failed;
+export type Ending = (typeof Entry)["stopped" | "reachedLength" | "failed" | "maskFailed"];
 
 export const ENTRY_HEADER_WORDS = 3;
 
 export class Journal {
   private words = new Int32Array(1024);
   private length = 0;
+
+  get isEmpty(): boolean {
+    return this.length === 0;
+  }
 
   admitted(id: number, cachedTokens: number, queuedSeconds: number): void {
     const at = this.open(id, Entry.admitted, 2);

@@ -3,6 +3,7 @@ import type { GenerationRequest, StepReport } from "./api.js";
 import { Batch, type Chunk } from "./batch.js";
 import { BlockPool } from "./block-pool.js";
 import { type Ending, Entry, Journal } from "./journal.js";
+import type { MaskChannel } from "./mask-channel.js";
 import { Sequence } from "./sequence.js";
 
 export interface SchedulerOptions {
@@ -31,6 +32,7 @@ export class Scheduler {
   /** Oldest first. Only the last can be partway through its prompt, so streams come before it in every step. */
   private readonly running: Sequence[] = [];
   private readonly waiting: Sequence[] = [];
+  private readonly awaitingMasks = new Set<Sequence>();
   private readonly freeSlots: number[];
   private counts = noCounts();
 
@@ -39,8 +41,8 @@ export class Scheduler {
     this.freeSlots = [...Array(options.limits.sequences).keys()].reverse();
   }
 
-  add(id: number, request: GenerationRequest, submittedAt: number): void {
-    const sequence = new Sequence(id, request, submittedAt);
+  add(id: number, request: GenerationRequest, submittedAt: number, masks?: MaskChannel): void {
+    const sequence = new Sequence(id, request, submittedAt, masks);
     if (request.maxTokens === 0 && !sequence.scoring) {
       this.journal.admitted(id, 0, 0);
       this.journal.ended(id, Entry.reachedLength);
@@ -60,9 +62,31 @@ export class Scheduler {
 
   /** The next step. It has no chunks when nothing can run until a step in flight is complete, or work arrives. */
   schedule(): Batch {
+    for (const sequence of this.awaitingMasks) {
+      if (sequence.masks?.failed) this.finish(sequence, Entry.maskFailed);
+      else if (sequence.masks?.hasMask(sequence.drawn)) this.awaitingMasks.delete(sequence);
+    }
     const batch = new Batch(this.options.limits, this.options.blockSize);
     if (this.continueRunning(batch)) this.admitWaiting(batch);
     return batch;
+  }
+
+  /**
+   * Waits for the masks of the newest batch, once all earlier ones are complete. A sequence whose mask misses the
+   * deadline draws nothing in this step, and sits out the next ones until the mask has come.
+   */
+  collectMasks(batch: Batch, deadline: number): void {
+    for (const chunk of batch.masked) {
+      const { sequence } = chunk;
+      if (chunk.epoch === sequence.epoch) {
+        chunk.masks?.waitForMask(sequence.drawn, deadline);
+        if (chunk.masks?.hasMask(sequence.drawn)) continue;
+        sequence.computed--;
+        sequence.inFlight--;
+        this.awaitingMasks.add(sequence);
+      }
+      Object.assign(chunk, { draws: false, masks: undefined, postponed: true });
+    }
   }
 
   /** Takes in the results of the oldest batch in flight. */
@@ -86,7 +110,7 @@ export class Scheduler {
     const { running, pool } = this;
     const count = running.length;
     for (const sequence of running) {
-      if (sequence.wantedRows === 0) continue;
+      if (sequence.wantedRows === 0 || (sequence.masks && this.awaitingMasks.has(sequence))) continue;
       const chunk = batch.propose(sequence);
       if (!chunk) return false;
       while (sequence.blocks.length + pool.freeBlocks < chunk.blockCount) {
@@ -153,7 +177,8 @@ export class Scheduler {
     this.running.push(sequence);
   }
 
-  private completeChunk({ sequence, position, rows, outputs, draws }: Chunk, results: Int32Array, first: number): void {
+  private completeChunk(chunk: Chunk, results: Int32Array, first: number): void {
+    const { sequence, position, rows, outputs, draws } = chunk;
     const { id, request } = sequence;
     const end = position + rows;
     let ending: Ending | undefined;
@@ -175,7 +200,8 @@ export class Scheduler {
       }
     }
     // These logits are finite, and so are the keys and values that they attended to.
-    while (this.options.prefixCaching && (sequence.cachedBlocks + 1) * this.options.blockSize <= end) {
+    const settled = chunk.postponed ? end - 1 : end;
+    while (this.options.prefixCaching && (sequence.cachedBlocks + 1) * this.options.blockSize <= settled) {
       this.pool.publish(sequence, sequence.blocks, sequence.cachedBlocks++);
     }
     if (ending !== undefined) this.finish(sequence, ending);
@@ -197,6 +223,7 @@ export class Scheduler {
   /** Steps run in order, so whoever gets the slot or a block next writes it after the steps in flight are done. */
   private release(sequence: Sequence): void {
     this.running.splice(this.running.indexOf(sequence), 1);
+    this.awaitingMasks.delete(sequence);
     this.freeSlots.push(sequence.slot);
     this.pool.release(sequence.blocks);
     sequence.slot = -1;

@@ -1,4 +1,5 @@
 import type { GenerationRequest } from "./api.js";
+import type { MaskChannel } from "./mask-channel.js";
 import { type EncodedSampling, encodeSampling } from "./sampling-words.js";
 
 const INITIAL_REPLY_CAPACITY = 256;
@@ -30,6 +31,7 @@ export class Sequence {
     readonly request: GenerationRequest,
     /** In seconds of process uptime. */
     readonly submittedAt: number,
+    readonly masks?: MaskChannel,
   ) {
     this.promptLength = this.known = request.prompt.length;
     this.sampling = encodeSampling(request);
@@ -41,6 +43,11 @@ export class Sequence {
   /** Rows that could be scheduled now. The last token that the request allows is never fed back. */
   get wantedRows(): number {
     return Math.min(this.known + this.inFlight, this.promptLength + this.request.maxTokens - 1) - this.computed;
+  }
+
+  /** Reply tokens that the host has seen. */
+  get drawn(): number {
+    return this.known - this.promptLength;
   }
 
   /** Whether the rows from `scored` to the prompt's end still owe their logprobs. */
@@ -55,8 +62,7 @@ export class Sequence {
 
   /** Pairs (token, bias) for the next draw. */
   get biases(): Int32Array {
-    const drawn = this.known + this.inFlight - this.promptLength;
-    return drawn < this.request.minTokens ? this.sampling.earlyBiases : this.sampling.biases;
+    return this.drawn + this.inFlight < this.request.minTokens ? this.sampling.earlyBiases : this.sampling.biases;
   }
 
   append(token: number): void {
@@ -65,6 +71,7 @@ export class Sequence {
       tokens.set(this.tokens);
       this.tokens = tokens;
     }
+    this.masks?.post(this.drawn, token);
     this.tokens[this.known++] = token;
     this.inFlight--;
   }

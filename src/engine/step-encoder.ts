@@ -13,18 +13,18 @@ function topCountAt({ sequence, position, rows, draws }: Chunk, row: number): nu
   return position + row >= sequence.scored ? (sequence.request.promptLogprobs ?? -1) : -1;
 }
 
-/** Lays a batch out as step-layout.ts describes, at the start of `step`, and returns that part. */
+/** Lays a batch out as step-layout.ts describes, at the start of `step`, and returns that part. It has no masks. */
 export function encodeStep(batch: Batch, step: Int32Array): Int32Array {
   const { chunks } = batch;
   const rowSequences = HEADER_WORDS + chunks.length * SEQUENCE_WORDS;
   let output = rowSequences + batch.tokens;
   let list = output + batch.outputs * OUTPUT_WORDS;
-  step[Header.words] = batch.words;
   step[Header.tokens] = batch.tokens;
   step[Header.sequences] = chunks.length;
   step[Header.outputs] = batch.outputs;
   step[Header.rowSequences] = rowSequences;
   step[Header.outputRecords] = output;
+  step[Header.samplesOnly] = 0;
 
   let firstRow = 0;
   for (let index = 0; index < chunks.length; index++) {
@@ -64,5 +64,32 @@ export function encodeStep(batch: Batch, step: Int32Array): Int32Array {
     }
     firstRow += rows;
   }
-  return step.subarray(0, batch.words);
+  step[Header.words] = list;
+  return step.subarray(0, list);
+}
+
+/** The first half of a split step: a copy of the encoded step that computes the logits and draws nothing. */
+export function forwardHalf(step: Int32Array): Int32Array {
+  const forward = step.slice(0, step[Header.words]);
+  for (let index = 0; index < step[Header.outputs]; index++) {
+    const output = step[Header.outputRecords] + index * OUTPUT_WORDS;
+    forward[output + OutputField.draws] = 0;
+    forward[output + OutputField.topCount] = -1;
+  }
+  return forward;
+}
+
+/** Turns the encoded step into its second half, with the masks that the chunks still have. */
+export function sampleHalf({ chunks }: Batch, step: Int32Array): Int32Array {
+  let lastOutput = step[Header.outputRecords] - OUTPUT_WORDS;
+  for (const [index, { outputs, draws, masks }] of chunks.entries()) {
+    lastOutput += outputs * OUTPUT_WORDS;
+    step[lastOutput + OutputField.draws] = draws ? 1 : 0;
+    if (!masks) continue;
+    step[HEADER_WORDS + index * SEQUENCE_WORDS + SequenceField.mask] = step[Header.words];
+    step.set(masks.memory.mask, step[Header.words]);
+    step[Header.words] += masks.memory.mask.length;
+  }
+  step[Header.samplesOnly] = 1;
+  return step.subarray(0, step[Header.words]);
 }

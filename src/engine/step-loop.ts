@@ -1,11 +1,13 @@
 import { RESULT_WORDS } from "../program/step-layout.js";
 import type { GenerationRequest, StepReport } from "./api.js";
 import type { Batch } from "./batch.js";
+import { MaskChannel, type MaskMemory } from "./mask-channel.js";
 import { Scheduler, type SchedulerOptions } from "./scheduler.js";
-import { encodeStep } from "./step-encoder.js";
+import { encodeStep, forwardHalf, sampleHalf } from "./step-encoder.js";
 
 export type Command =
-  { kind: "add"; id: number; request: GenerationRequest; submittedAt: number } | { kind: "abort"; id: number };
+  | { kind: "add"; id: number; request: GenerationRequest; masks?: MaskMemory; submittedAt: number }
+  | { kind: "abort"; id: number };
 
 /** The one message that a step sends to the HTTP thread. */
 export interface Update {
@@ -18,7 +20,7 @@ export interface StepDevice {
   /** Copies the step and starts it. */
   run(step: Int32Array): void;
   /** Waits for the oldest step, copies out its results, and returns the milliseconds that it took. */
-  wait(results: Int32Array): number;
+  wait(results?: Int32Array): number;
 }
 
 export interface StepLoopOptions extends SchedulerOptions {
@@ -28,6 +30,13 @@ export interface StepLoopOptions extends SchedulerOptions {
   blockBytes: number;
 }
 
+/** Masks are waited for while the forward pass hides the wait: for this share of the shortest recent step. */
+const MASK_SHARE_OF_STEP = 0.8;
+/** About what waking another thread, and being woken by it, takes. */
+const LEAST_MASK_WAIT_MS = 0.25;
+/** How fast the shortest recent step is forgotten, per step. */
+const STEP_TIME_GROWTH = 1.05;
+
 /** Drives a device from the scheduler. */
 export class StepLoop {
   private readonly scheduler: Scheduler;
@@ -35,6 +44,7 @@ export class StepLoop {
   private readonly step: Int32Array;
   private readonly results: Int32Array;
   private unreportedCommands = false;
+  private shortestStepMs = Infinity;
   /** The uptime until which the device's time has been counted as work or gap; undefined while there is no work. */
   private countedUntil: number | undefined;
 
@@ -49,31 +59,55 @@ export class StepLoop {
   }
 
   accept(command: Command): void {
-    if (command.kind === "add") this.scheduler.add(command.id, command.request, command.submittedAt);
-    else this.scheduler.abort(command.id);
+    if (command.kind === "abort") this.scheduler.abort(command.id);
+    else {
+      const masks = command.masks && new MaskChannel(command.masks);
+      this.scheduler.add(command.id, command.request, command.submittedAt, masks);
+    }
     this.unreportedCommands = true;
   }
 
-  /** Starts a step, completes one, or both. Returns false when there is nothing to do until the next command. */
+  /** Starts a step, completes one, or both. Returns false when there is nothing to do until the next command or mask. */
   turn(): boolean {
     this.countedUntil ??= process.uptime();
     const batch = this.scheduler.schedule();
     if (batch.tokens > 0) {
-      this.device.run(encodeStep(batch, this.step));
+      const step = encodeStep(batch, this.step);
+      if (batch.masked.length === 0) this.device.run(step);
+      else this.runSplit(batch);
       if (this.inFlight.push(batch) < this.options.stepsInFlight) return true;
     }
     const oldest = this.inFlight.shift();
     if (oldest) {
-      this.complete(oldest, this.countedUntil);
+      this.complete(oldest);
       return true;
     }
-    if (this.unreportedCommands) this.report({ tokens: 0, deviceSeconds: 0, hostGapSeconds: 0, bytesRead: 0 });
+    if (this.unreportedCommands || !this.scheduler.journal.isEmpty) {
+      this.report({ tokens: 0, deviceSeconds: 0, hostGapSeconds: 0, bytesRead: 0 });
+    }
     this.countedUntil = undefined;
     return false;
   }
 
-  private complete(batch: Batch, countedUntil: number): void {
-    const deviceSeconds = this.device.wait(this.results) / 1000;
+  /** A mask needs the previous step's token, so it is computed while this step's forward pass runs. */
+  private runSplit(batch: Batch): void {
+    let forwardStart = performance.now();
+    this.device.run(forwardHalf(this.step));
+    for (const earlier of this.inFlight.splice(0)) {
+      this.complete(earlier);
+      forwardStart = performance.now();
+    }
+    const hiddenMs = Number.isFinite(this.shortestStepMs) ? MASK_SHARE_OF_STEP * this.shortestStepMs : 0;
+    this.scheduler.collectMasks(batch, Math.max(forwardStart + hiddenMs, performance.now() + LEAST_MASK_WAIT_MS));
+    this.device.run(sampleHalf(batch, this.step));
+  }
+
+  private complete(batch: Batch): void {
+    const countedUntil = this.countedUntil as number;
+    const forwardMs = batch.masked.length > 0 ? this.device.wait() : 0;
+    const stepMs = forwardMs + this.device.wait(this.results);
+    this.shortestStepMs = Math.min(stepMs, STEP_TIME_GROWTH * this.shortestStepMs);
+    const deviceSeconds = stepMs / 1000;
     const hostGapSeconds = Math.max(0, process.uptime() - countedUntil - deviceSeconds);
     this.countedUntil = countedUntil + hostGapSeconds + deviceSeconds;
     this.scheduler.complete(batch, this.results);

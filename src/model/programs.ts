@@ -5,6 +5,7 @@ import type { DeviceMemory } from "../program/memory.js";
 import { type BufferId, DTYPE_BYTES, type DType, type Op, type Tensor } from "../program/ops.js";
 import { planArena } from "../program/planner.js";
 import { Recorder } from "../program/recorder.js";
+import { Header } from "../program/step-layout.js";
 import { BUFFER_ALIGNMENT, denseTensor, roundUp, tensorBytes } from "../program/tensors.js";
 import type { ModelPlan, StepRunner } from "./api.js";
 
@@ -62,8 +63,10 @@ export class Programs {
     const { device, shapes } = this;
     this.placeCaches(blockCount, (bytes) => device.allocate(bytes));
     const programs = shapes.map((_, index) => this.compile(index));
+    // One launch each, so they need no graph.
+    const samplers = this.recordings.map((ops) => device.compile(ops.slice(-1), { capture: false }));
     return {
-      run: (step) => device.run(programs[pickProgram(shapes, step)], step),
+      run: (step) => device.run((step[Header.samplesOnly] ? samplers : programs)[pickProgram(shapes, step)], step),
       wait: (results) => device.wait(results),
     };
   }

@@ -13,6 +13,8 @@ export const Header = {
   rowSequences: 4,
   /** Offset of the output records. */
   outputRecords: 5,
+  /** 1 runs only the sample op, on the logits that the previous step left. That step had the same rows and outputs. */
+  samplesOnly: 6,
 } as const;
 export const HEADER_WORDS = 8;
 
@@ -47,8 +49,14 @@ export const SequenceField = {
   /** Offset of `allowedCount` distinct tokens; a count of 0 allows all. */
   allowed: 20,
   allowedCount: 21,
+  /** Offset of `maskWords(vocabulary)` words, or 0 for none. Token t may be drawn if word t / 32 has bit t % 32 set. */
+  mask: 22,
 } as const;
-export const SEQUENCE_WORDS = 22;
+export const SEQUENCE_WORDS = 23;
+
+export function maskWords(vocabularySize: number): number {
+  return Math.ceil(vocabularySize / 32);
+}
 
 /** An output is a token row whose logits are wanted. */
 export const OutputField = {
@@ -75,7 +83,8 @@ export const ResultField = {
 export const RESULT_WORDS = ResultField.top + 2 * MAX_TOP_LOGPROBS;
 export const FAILED_TOKEN = -1;
 
-export const MAX_STEPS_IN_FLIGHT = 2;
+/** The scheduler keeps two in flight, and the older may have been split in two. */
+export const MAX_STEPS_IN_FLIGHT = 3;
 
 /** What no step exceeds. Devices reserve their memory by it. */
 export interface StepLimits {

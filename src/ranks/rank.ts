@@ -10,6 +10,7 @@ import {
   loadAddon,
   type NativeDevice,
 } from "../program/addon.js";
+import { MAX_STEPS_IN_FLIGHT } from "../program/step-layout.js";
 import { isAborted, Word, waitForChange } from "./control.js";
 import { publishStep, receiveSteps } from "./step-channel.js";
 
@@ -87,11 +88,11 @@ export class Rank {
   }
 
   /** Any other rank: runs the same steps, and waits for one only when the device can take no more. */
-  follow({ steps, stepsInFlight }: ServeOptions): void {
+  follow(steps: Int32Array): void {
     let inFlight = 0;
     for (const step of receiveSteps(this.control, steps, this.group.rank)) {
       this.runner.run(step);
-      if (++inFlight < stepsInFlight) continue;
+      if (++inFlight < MAX_STEPS_IN_FLIGHT) continue;
       this.runner.wait();
       inFlight--;
     }

@@ -10,7 +10,7 @@ import type {
   StepReport,
 } from "../engine/api.js";
 import { Generations } from "../engine/generations.js";
-import type { Update } from "../engine/step-loop.js";
+import type { Command, Update } from "../engine/step-loop.js";
 import { ring, Word } from "./control.js";
 import type { RankGroup } from "./rank-group.js";
 import { findStuckRanks, watchSteps } from "./watchdog.js";
@@ -40,11 +40,12 @@ export class RankedEngine implements Engine {
   constructor(private readonly options: RankedEngineOptions) {
     const { ranks, port } = options;
     this.info = options.info;
-    this.generations = new Generations((command) => {
+    const send = (command: Command): void => {
       if (this.refusal !== undefined) return;
       port.postMessage(command);
       ring(ranks.control, Word.doorbell);
-    });
+    };
+    this.generations = new Generations(send, this.info.vocabularySize, ranks.control.subarray(Word.doorbell));
     port.on("message", ({ entries, report }: Update) => {
       if (this.refusal !== undefined) return;
       this.generations.read(entries);

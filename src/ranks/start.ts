@@ -6,7 +6,6 @@ import { stepLimits } from "../engine/batch.js";
 import { UserError } from "../errors.js";
 import type { ModelPlan, ModelSource, ModelSummary } from "../model/api.js";
 import { type DeviceOptions, type Group, loadAddon } from "../program/addon.js";
-import { MAX_STEPS_IN_FLIGHT } from "../program/step-layout.js";
 import { formatBytes, startProgress } from "../progress.js";
 import { blocksOnCards, blocksOnHost, fitContext } from "./cache-size.js";
 import { availableCores, availableMemoryBytes } from "./host.js";
@@ -167,9 +166,10 @@ async function launch(ranks: RankGroup, options: EngineOptions): Promise<Engine>
   );
 
   const { port1: port, port2 } = new MessageChannel();
-  const serve = { steps: createStepRing(limits), stepsInFlight: kind === "cuda" ? MAX_STEPS_IN_FLIGHT : 1 };
-  ranks.call(0, "lead", { ...serve, limits, blockCount, blockSize, prefixCaching }, port2);
-  for (let rank = 1; rank < ranks.size; rank++) ranks.call(rank, "follow", serve);
+  const steps = createStepRing(limits);
+  const stepsInFlight = kind === "cuda" ? 2 : 1;
+  ranks.call(0, "lead", { steps, stepsInFlight, limits, blockCount, blockSize, prefixCaching }, port2);
+  for (let rank = 1; rank < ranks.size; rank++) ranks.call(rank, "follow", steps);
   const info = {
     vocabularySize: model.summary.vocabularySize,
     maxModelLength,

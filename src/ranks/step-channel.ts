@@ -1,8 +1,8 @@
-import { Header, MAX_STEPS_IN_FLIGHT, type StepLimits } from "../program/step-layout.js";
+import { Header, type StepLimits } from "../program/step-layout.js";
 import { ring, Word, waitForChange } from "./control.js";
 
 /** Divides 2³², so that slots stay in order when the counters wrap. */
-const SLOTS = MAX_STEPS_IN_FLIGHT;
+const SLOTS = 2;
 
 export function createStepRing(limits: StepLimits): Int32Array {
   return new Int32Array(new SharedArrayBuffer(4 * SLOTS * limits.words));

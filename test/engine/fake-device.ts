@@ -10,6 +10,7 @@ import {
   FAILED_TOKEN,
   HEADER_WORDS,
   Header,
+  MAX_STEPS_IN_FLIGHT,
   OUTPUT_WORDS,
   OutputField,
   RESULT_WORDS,
@@ -33,10 +34,15 @@ interface Draw {
   biases: Map<number, number>;
   allowed: readonly number[];
   reply: number[];
+  mask: number;
 }
 
-function draw(key: number, { seed, temperature, biases, allowed, reply }: Draw) {
+/** The one word of mask that the fake grammar gives after a reply. It always allows something. */
+export const maskAfter = (reply: ArrayLike<number>) => (hash(...Array.from(reply)) % 2 ** POISON) | 1;
+
+function draw(key: number, { seed, temperature, biases, allowed, reply, mask }: Draw) {
   const scores = Array.from({ length: POISON }, (_, token) => {
+    if ((mask & (1 << token)) === 0) return -Infinity;
     if (allowed.length > 0 && !allowed.includes(token)) return -Infinity;
     return (hash(key * (token + 1), Number(seed % 1009n), temperature * 4, ...reply) % 97) + (biases.get(token) ?? 0);
   });
@@ -70,8 +76,10 @@ export function reference(request: GenerationRequest) {
     const key = nextKey();
     const { seed, temperature, logitBias, allowedTokens = [] } = request.sampling;
     const biases = new Map(logitBias);
-    if (outcome.tokens.length < request.minTokens) for (const stop of request.stopTokens) biases.set(stop, -Infinity);
-    const token = draw(key, { seed, temperature, biases, allowed: allowedTokens, reply: outcome.tokens });
+    const early = !request.constraint && outcome.tokens.length < request.minTokens;
+    if (early) for (const stop of request.stopTokens) biases.set(stop, -Infinity);
+    const mask = request.constraint ? maskAfter(outcome.tokens) : -1;
+    const token = draw(key, { seed, temperature, biases, allowed: allowedTokens, reply: outcome.tokens, mask });
     if (token === FAILED_TOKEN) return failure;
     history.push(token);
     outcome.tokens.push(token);
@@ -85,6 +93,9 @@ export class FakeDevice {
   /** Each step that was started, as its sequences' [position, rowCount]. */
   readonly steps: [number, number][][] = [];
   readonly queue: Int32Array[] = [];
+  splitSteps = 0;
+  /** Of the last step's rows. They stand in for its logits. */
+  private keys: number[] = [];
   private readonly history: number[][];
   /** Each key, and which step wrote it for which slot. */
   private readonly cache = new Map<number, { key: number; step: Int32Array; slot: number }>();
@@ -106,25 +117,33 @@ export class FakeDevice {
     for (const count of ["words", "tokens", "sequences", "outputs"] as const) {
       assert.ok(step[Header[count]] >= 1 && step[Header[count]] <= limits[count], `${count} is outside its limit`);
     }
-    assert.ok(this.queue.push(step.slice()) <= stepsInFlight, "too many steps in flight");
+    assert.ok(this.queue.push(step.slice()) <= MAX_STEPS_IN_FLIGHT, "too many programs in flight");
+    assert.ok(this.queue.filter((other) => !other[Header.samplesOnly]).length <= stepsInFlight, "too many steps");
+    if (step[Header.samplesOnly]) {
+      this.splitSteps++;
+      return;
+    }
     const sequences = this.sequencesOf(step);
     assert.equal(new Set(sequences.map(({ slot }) => slot)).size, sequences.length, "a slot is used twice");
     this.steps.push(sequences.map(({ position, rowCount }) => [position, rowCount]));
   }
 
   /** A step runs only now, as late as a real device could run it. */
-  wait(results: Int32Array) {
+  wait(results: Int32Array = new Int32Array(this.options.limits.outputs * RESULT_WORDS)) {
     const step = this.queue.shift() as Int32Array;
     const sequences = this.sequencesOf(step);
     for (const { slot, newTokens, newTokenPosition, newTokenCount } of sequences) {
       for (let i = 0; i < newTokenCount; i++) this.history[slot][newTokenPosition + i] = step[newTokens + i];
     }
-    const rows = [...step.subarray(step[Header.rowSequences]).subarray(0, step[Header.tokens])].map((index, row) => {
+    const owners = [...step.subarray(step[Header.rowSequences]).subarray(0, step[Header.tokens])];
+    const rows = owners.map((index, row) => {
       const sequence = sequences[index];
       assert.ok(row >= sequence.firstRow && row < sequence.firstRow + sequence.rowCount);
       const position = sequence.position + row - sequence.firstRow;
-      return { sequence, position, key: this.attend(step, sequence, position) };
+      const key = step[Header.samplesOnly] ? this.keys[row] : this.attend(step, sequence, position);
+      return { sequence, position, key };
     });
+    this.keys = rows.map(({ key }) => key);
 
     const floats = new Float32Array(results.buffer);
     results.fill(-7);
@@ -188,6 +207,7 @@ export class FakeDevice {
       temperature: new Float32Array(Int32Array.of(sequence.temperature).buffer)[0],
       biases,
       allowed,
+      mask: sequence.mask === 0 ? -1 : step[sequence.mask],
       reply: this.history[sequence.slot].slice(sequence.promptLength, position + 1),
     };
   }

@@ -1,10 +1,17 @@
 import assert from "node:assert/strict";
-import type { GenerationEvent, GenerationRequest, SamplingParameters, StepReport } from "../../src/engine/api.js";
+import type {
+  Constraint,
+  GenerationEvent,
+  GenerationRequest,
+  SamplingParameters,
+  StepReport,
+} from "../../src/engine/api.js";
 import { stepLimits } from "../../src/engine/batch.js";
 import { Generations } from "../../src/engine/generations.js";
+import type { MaskChannel } from "../../src/engine/mask-channel.js";
 import { type Command, StepLoop } from "../../src/engine/step-loop.js";
 import type { StepLimits } from "../../src/program/step-layout.js";
-import { FakeDevice, POISON, VOCABULARY } from "./fake-device.js";
+import { FakeDevice, maskAfter, POISON, VOCABULARY } from "./fake-device.js";
 
 export function requestOf(
   prompt: number[],
@@ -38,15 +45,34 @@ export function createRig(settings: RigOptions = {}) {
   const device = new FakeDevice(options, maxModelLength);
   const commands: Command[] = [];
   const reports: StepReport[] = [];
-  const generations = new Generations((command) => commands.push(command));
+  const doorbell = new Int32Array(new SharedArrayBuffer(4));
+  const generations = new Generations((command) => commands.push(command), VOCABULARY, doorbell);
+  const followers: { channel: MaskChannel; lag: number; waited: number }[] = [];
   const loop = new StepLoop(options, device, ({ entries, report }) => {
     generations.read(entries);
     reports.push(report);
+    answerMasks();
   });
+
+  /** Returns whether a mask was still owed. */
+  function answerMasks() {
+    const owing = followers.filter(
+      ({ channel }) => !channel.closed && !channel.failed && !channel.hasMask(channel.posted),
+    );
+    for (const follower of owing) {
+      if (follower.waited++ < follower.lag) continue;
+      const { channel } = follower;
+      follower.waited = 0;
+      channel.memory.mask[0] = maskAfter(channel.memory.tokens.subarray(0, channel.posted));
+      channel.answer(channel.posted);
+    }
+    return owing.length > 0;
+  }
 
   function turn({ deliver = true } = {}) {
     for (const command of commands.splice(0)) loop.accept(command);
-    const busy = loop.turn();
+    const owed = answerMasks();
+    const busy = loop.turn() || owed;
     if (deliver) generations.deliver();
     return busy;
   }
@@ -56,12 +82,22 @@ export function createRig(settings: RigOptions = {}) {
     reports,
     generations,
     turn,
+    followers,
+    /** Its masks are `maskAfter`'s, and each lets `lag` chances to answer go by. */
+    constraint: (lag: number): Constraint => ({
+      endTokens: [],
+      follow: (channel) => followers.push({ channel, lag, waited: 0 }),
+    }),
     total: (field: keyof StepReport) => reports.reduce((sum, report) => sum + report[field], 0),
     /** Runs until idle, and requires that nothing is still held. */
     finish() {
       for (let turns = 0; turn() || commands.length > 0; turns++) assert.ok(turns < 100_000, "it never finishes");
       const { running = 0, waiting = 0, usedBlocks = 0 } = reports.at(-1) ?? {};
       assert.deepEqual([running, waiting, usedBlocks, device.queue.length], [0, 0, 0, 0]);
+      assert.ok(
+        followers.every(({ channel }) => channel.closed),
+        "a mask channel is left open",
+      );
     },
     start(request: GenerationRequest) {
       const events: GenerationEvent[] = [];

@@ -30,7 +30,7 @@ const requests = fc
   .map(({ stem, tail, ...rest }) => requestOf([...promptOf(...stem), ...tail], rest));
 
 const actions = fc.oneof(
-  { arbitrary: fc.record({ start: requests }), weight: 5 },
+  { arbitrary: fc.record({ start: requests, maskLag: sometimes(fc.constantFrom(0, 0, 1, 5)) }), weight: 5 },
   { arbitrary: fc.record({ turns: fc.integer({ min: 1, max: 12 }), deliver: fc.boolean() }), weight: 3 },
   { arbitrary: fc.record({ abort: fc.nat() }), weight: 1 },
 );
@@ -54,15 +54,17 @@ const settings = fc
     blockCount: MAX_MODEL_LENGTH / rest.blockSize + spareBlocks,
   }));
 
-test("any mix of arrivals, aborts and budgets gives each request its solo result, and leaks nothing", () => {
-  const seen = { preemptions: 0, prefixHitTokens: 0, failures: 0, aborts: 0 };
+test("any mix of arrivals, aborts, masks and budgets gives each request its solo result, and leaks nothing", () => {
+  const seen = { preemptions: 0, prefixHitTokens: 0, failures: 0, aborts: 0, splitSteps: 0 };
   const property = fc.property(settings, fc.array(actions, { maxLength: 30, size: "max" }), (setting, script) => {
     const rig = createRig(setting);
     const runs: ReturnType<typeof rig.start>[] = [];
     const aborted = new Set<unknown>();
     for (const action of script) {
-      if ("start" in action) runs.push(rig.start(action.start));
-      else if ("turns" in action) for (let turn = 0; turn < action.turns; turn++) rig.turn(action);
+      if ("start" in action) {
+        const constraint = action.maskLag === undefined ? undefined : rig.constraint(action.maskLag);
+        runs.push(rig.start({ ...action.start, constraint }));
+      } else if ("turns" in action) for (let turn = 0; turn < action.turns; turn++) rig.turn(action);
       else if (runs.length > 0) {
         const run = runs[action.abort % runs.length];
         run.abort();
@@ -79,6 +81,7 @@ test("any mix of arrivals, aborts and budgets gives each request its solo result
       if (finish === "error") seen.failures++;
       if (finish === undefined) seen.aborts++;
     }
+    seen.splitSteps += rig.device.splitSteps;
     seen.preemptions += rig.total("preemptions");
     seen.prefixHitTokens += rig.total("prefixHitTokens");
 

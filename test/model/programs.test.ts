@@ -26,9 +26,9 @@ async function compile(
   const model = await loadModel(device, plan, group, (fraction) => progress.push(fraction));
   const allocationsBefore = device.bufferBytes.length;
   const runner = model.prepare(10);
-  const programs = [...device.programs].map(([id, { ops, capture }]) => {
+  const programs = [...device.programs].flatMap(([id, { ops, capture }]) => {
     const linears = ops.filter((op) => op.op === "linear");
-    return { id, ops, capture, linears, rows: linears[0].input.rows };
+    return linears.length > 0 ? { id, ops, capture, linears, rows: linears[0].input.rows } : [];
   });
   return { device, model, runner, programs, progress, full: programs[programs.length - 1], allocationsBefore };
 }
@@ -45,6 +45,17 @@ describe("buckets", () => {
     };
     expect([choose(1, 1), choose(3, 3), choose(257, 257)]).toEqual(["graph 1", "graph 4", "graph 300"]);
     expect([choose(2, 1), choose(16, 15), choose(17, 16)]).toEqual(["direct 16", "direct 16", "direct 2048"]);
+  });
+
+  test("the second half of a split step samples the logits of the first, with no graph", async () => {
+    const { device, runner } = await compile("bf16");
+    const run = (tokens: number, samplesOnly: number) => {
+      const fields = { [Header.tokens]: tokens, [Header.sequences]: tokens, [Header.samplesOnly]: samplesOnly };
+      runner.run(Object.assign(new Int32Array(8), fields));
+      return device.programs.get(device.lastRun);
+    };
+    for (const tokens of [1, 40])
+      expect(run(tokens, 1)).toEqual({ ops: run(tokens, 0)?.ops.slice(-1), capture: false });
   });
 
   test.each([
@@ -97,7 +108,9 @@ describe("activation quantisation", () => {
     const device = new ListingDevice();
     const plan = testPlan({ folder, config, dummy: false });
     (await loadModel(device, plan, { rank: 0, size: 1 }, () => {})).prepare(1);
-    expect([...device.programs.values()].at(-1)?.ops[1]).toMatchObject({ quantize: { scale: 0.5 } });
+    expect([...device.programs.values()].findLast(({ ops }) => ops.length > 1)?.ops[1]).toMatchObject({
+      quantize: { scale: 0.5 },
+    });
   });
 });
 

@@ -195,6 +195,7 @@ describe("run", () => {
     ["an output's row is 2", stepWith({ outputs: [{ ...draw, row: 2 }] })],
     ["top count is 13", stepWith({ outputs: [{ ...draw, topCount: 13 }] })],
     ["the list of blocks", withWord(HEADER_WORDS + SequenceField.blocks, 2 ** 31 - 1)],
+    ["the list of mask words", withWord(HEADER_WORDS + SequenceField.mask, stepWith({}).length)],
     ["the list of outputs", withWord(Header.outputRecords, -3)],
     ["have 1 of its 2 rows", withWord(HEADER_WORDS + SequenceField.rowCount, 1)],
     ["is listed under sequence 1", withWord(stepWith({})[Header.rowSequences], 1)],
@@ -208,12 +209,13 @@ describe("run", () => {
     expect(() => bed.run([sample], step)).toThrow("the position after an output is 24");
   });
 
-  test("keeps two steps in flight, each with its own results", () => {
+  test("keeps three steps in flight, each with its own results", () => {
     device.run(program, stepWith({ allowed: [4] }));
     device.run(program, stepWith({ allowed: [9] }));
-    expect(() => device.run(program, stepWith({}))).toThrow("2 steps are already in flight");
+    device.run(program, stepWith({ mask: [1 << 7] }));
+    expect(() => device.run(program, stepWith({}))).toThrow("3 steps are already in flight");
     expect(() => device.wait(new Int32Array(RESULT_WORDS - 1))).toThrow("no room for 1 outputs");
-    for (const token of [4, 9]) {
+    for (const token of [4, 9, 7]) {
       const results = new Int32Array(RESULT_WORDS);
       expect(device.wait(results)).toBeGreaterThan(0);
       expect(results[0]).toBe(token);

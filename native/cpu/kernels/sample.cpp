@@ -14,6 +14,11 @@ void adjust(Logits logits, const Step& step, const Sequence& sequence, std::span
     std::fill_n(adjusted, logits.size(), -kInfinity);
     for (const int token : std::span(step.at(sequence.allowed), sequence.allowedCount)) adjusted[token] = logits[token];
   }
+  if (sequence.mask != 0) {
+    for (int token = 0; token < static_cast<int>(logits.size()); ++token) {
+      if (step.masksOut(sequence, token)) adjusted[token] = -kInfinity;
+    }
+  }
   for (int index = 0; index < sequence.biasCount; ++index) {
     const TokenValue& bias = step.at<TokenValue>(sequence.biases)[index];
     adjusted[bias.token] += bias.value;

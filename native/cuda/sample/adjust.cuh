@@ -1,4 +1,4 @@
-// Allowed tokens, biases and penalties. Each block of a team adjusts the tokens that it owns.
+// Allowed tokens, masks, biases and penalties. Each block of a team adjusts the tokens that it owns.
 #pragma once
 
 #include "core/step.h"
@@ -26,12 +26,13 @@ __device__ inline void adjustLogits(const Team& team, const Step& step, const Se
     });
   };
 
-  team.forEach(logits,
-               [&](int token, float logit) { adjusted[token] = sequence.allowedCount > 0 ? -INFINITY : logit; });
+  team.forEach(logits, [&](int token, float logit) {
+    adjusted[token] = sequence.allowedCount > 0 || step.masksOut(sequence, token) ? -INFINITY : logit;
+  });
   __syncthreads();
   forOwned(
       0, sequence.allowedCount, [&](int i) { return step.at(sequence.allowed)[i]; },
-      [&](int, int token) { adjusted[token] = logits[token]; });
+      [&](int, int token) { adjusted[token] = step.masksOut(sequence, token) ? -INFINITY : logits[token]; });
   const TokenValue* biases = step.at<TokenValue>(sequence.biases);
   forOwned(
       0, sequence.biasCount, [&](int i) { return biases[i].token; },

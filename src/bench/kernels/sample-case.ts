@@ -1,4 +1,5 @@
 import type { SampleOp } from "../../program/ops.js";
+import { maskWords } from "../../program/step-layout.js";
 import { type HostTensor, hash, hostTensor, randomTensor } from "./random.js";
 import { buildStep, type Sampling, type StepSequence } from "./step.js";
 import type { Testbed } from "./testbed.js";
@@ -8,6 +9,8 @@ export interface SampleRequest extends Sampling {
   scores?: boolean;
   /** By default -1: no logprobs. */
   topCount?: number;
+  /** Gives the sequence a mask, with these tokens' bits set. */
+  permits?: (token: number) => boolean;
   /** Changes the output's random logits. */
   edit?: (logits: Float32Array) => void;
 }
@@ -32,6 +35,12 @@ const HISTORY_LENGTH = 96;
 const FAVOURITES = 24;
 const LOGIT_DEVIATION = 3;
 
+function maskOf(vocabulary: number, permits: (token: number) => boolean): number[] {
+  const mask = new Array<number>(maskWords(vocabulary)).fill(0);
+  for (let token = 0; token < 32 * mask.length; token++) if (permits(token)) mask[token >> 5] |= 1 << token;
+  return mask;
+}
+
 export function sampleData({ vocabulary, outputs, requests }: SampleCase): SampleData {
   const logits = randomTensor("f32", outputs, vocabulary, 1, { mean: 0, deviation: LOGIT_DEVIATION });
   const history = new Float32Array(outputs * HISTORY_LENGTH);
@@ -49,7 +58,8 @@ export function sampleData({ vocabulary, outputs, requests }: SampleCase): Sampl
     request.edit?.(row);
     const position = 8 + (hash(index, 1) % (HISTORY_LENGTH - 9));
     const seed = (BigInt(hash(index, 2)) << 32n) | BigInt(hash(index, 3));
-    return { slot, position, seed, promptLength: 1 + (hash(index, 4) % position), ...request };
+    const mask = request.permits && maskOf(vocabulary, request.permits);
+    return { slot, position, seed, mask, promptLength: 1 + (hash(index, 4) % position), ...request };
   });
   return { logits, history: hostTensor("i32", outputs, history), sequences };
 }

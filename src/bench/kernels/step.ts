@@ -15,6 +15,7 @@ export interface Sampling extends Partial<typeof NEUTRAL_SAMPLING> {
   promptLength?: number;
   biases?: readonly (readonly [token: number, bias: number])[];
   allowed?: readonly number[];
+  mask?: readonly number[];
 }
 
 export interface StepOutput {
@@ -67,6 +68,7 @@ export function buildStep(sequences: readonly StepSequence[]): Int32Array {
       biasCount: biases.length,
       allowed: append(allowed),
       allowedCount: allowed.length,
+      mask: sequence.mask && append(sequence.mask),
     };
     for (const name of Object.keys(NEUTRAL_SAMPLING) as (keyof typeof NEUTRAL_SAMPLING)[]) {
       fields[name] = floatBits(sequence[name] ?? NEUTRAL_SAMPLING[name]);

@@ -27,6 +27,7 @@ function adjusted(logits: Float32Array, sequence: Sequence, history: Float32Arra
     values.fill(-Infinity);
     for (const token of allowed) values[token] = logits[token];
   }
+  for (const token of values.keys()) if (sequence.permits?.(token) === false) values[token] = -Infinity;
   for (const [token, bias] of sequence.biases ?? []) values[token] += bias;
   const known = history.subarray(0, sequence.position + 1);
   for (const token of new Set(known)) {

@@ -62,6 +62,14 @@ const REQUESTS = {
     },
     { allowed: [3, 4], temperature: 1, topK: 10, topP: 0.99 },
   ],
+  masks: [
+    { permits: (token) => token === 31, topCount: 2 },
+    { permits: (token) => token >= 258, temperature: 1 },
+    { permits: () => false },
+    { permits: (token) => token % 2 === 0, allowed: everyThird, biases: [[3, 100]] },
+    { permits: (token) => token % 7 === 3, temperature: 1, topK: 4, repetitionPenalty: 1.3 },
+    { permits: (token) => token % 33 < 2 },
+  ],
   logprobs: [
     { topCount: 20 },
     { topCount: 0, temperature: 2 },
