@@ -22,11 +22,11 @@ constexpr int indexInStep(unsigned lane, unsigned column) {
 
 // Calls visit(column, element) along one lane of a panel whose steps are `stepStride` elements apart.
 template <typename T, typename Visit>
-void forEachInLane(T* panel, size_t stepStride, int lane, unsigned begin, unsigned end, Visit visit) {
-  const auto single = [&](unsigned column) {
+void forEachInLane(T* panel, size_t stepStride, int lane, size_t begin, size_t end, Visit visit) {
+  const auto single = [&](size_t column) {
     visit(column, panel[column / kStepDepth * stepStride + indexInStep<T>(lane, column % kStepDepth)]);
   };
-  unsigned column = begin;
+  size_t column = begin;
   for (; column < end && column % kStepDepth != 0; ++column) single(column);
   for (T* step = panel + column / kStepDepth * stepStride; column + kStepDepth <= end; step += stepStride) {
     for (int part = 0; part < kStepDepth; ++part) visit(column++, step[indexInStep<T>(lane, part)]);

@@ -10,6 +10,7 @@ namespace {
 // A decoded span stays in L1, and a block of input rows in L2.
 constexpr int kSpanColumns = 2 * kScaleColumns;
 constexpr int kBlockRows = 32 * kTileRows;
+constexpr int kFewRows = 32;
 
 Floats timesSigmoid(Floats x, Floats argument) { return x / (1.f + exponential(-argument)); }
 
@@ -61,6 +62,23 @@ void finishStrip(const LinearOp& op, int strip, int firstRow, int rows, const fl
       if (residual) values += loadSome(residual.row<Output>(row) + firstColumn + i, width - i);
       storeSome(output.row<Output>(row) + firstColumn + i, values, width - i);
     }
+  }
+}
+
+// Outputs and residuals were last touched by other cores, and scales a whole step ago. A task with few rows is short
+// enough for those misses to show, so it starts them first.
+[[gnu::always_inline]] inline void prefetchEpilogue(const LinearOp& op, int strip, int firstRow, int rows) {
+  const int width = op.gated ? kStripRows / 2 : kStripRows;
+  const size_t bytes = width * bytesOf(op.output.dtype);
+  for (int row = firstRow; row < firstRow + rows; ++row) {
+    for (size_t line = 0; line < bytes; line += kCacheLine) {
+      __builtin_prefetch(addressOf(op.output, row, strip * width) + line, 1);
+      if (op.residual) __builtin_prefetch(addressOf(op.residual, row, strip * width) + line);
+    }
+  }
+  if (op.scales.granularity != WeightScales::row) return;
+  for (int panel = 0; panel < kStripPanels; ++panel) {
+    __builtin_prefetch(op.scales.values.row<float>(0) + (strip + 1) * kStripRows + panel * kLanes);
   }
 }
 
@@ -152,6 +170,7 @@ class Linear {
     const int spanColumns = blockScales ? kScaleColumns : kSpanColumns;
     const Stored* weights = stripOf<Stored>(op_.weight, strip);
     Floats scales[kStripPanels];
+    if (rows <= kFewRows) prefetchEpilogue(op_, strip, firstRow, rows);
     for (int column = 0; column < op_.weight.columns; column += spanColumns) {
       if (blockScales || column == 0) loadScales(op_, strip, column, kDecodeGain<Stored>, scales);
       const int depth = std::min(spanColumns, op_.weight.columns - column);
