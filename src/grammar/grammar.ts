@@ -5,6 +5,8 @@ export type Grammar =
   | { kind: "marker"; text: string }
   /** Anything, up to and including the first such marker. */
   | { kind: "until"; marker: string }
+  /** Any text, or none, that does not hold the marker. */
+  | { kind: "without"; marker: string }
   /** Optional, and capped. */
   | { kind: "space" }
   /** One JSON value, with no white space round it. */

@@ -13,20 +13,17 @@ export type Spelling = Pick<Piece, "bytes" | "special">;
 /** The table from ids to bytes. It fills on use, so that start-up does not pay for 150,000 entries. */
 export class Vocabulary {
   readonly #pieces = new Map<number, Piece>();
-  readonly #spell: (token: number) => Spelling;
 
   /** `padsFirstWord`: encoding puts a space before a text's first word, which decoding must take off. */
   constructor(
-    spell: (token: number) => Spelling,
+    readonly spell: (token: number) => Spelling,
     readonly padsFirstWord: boolean,
-  ) {
-    this.#spell = spell;
-  }
+  ) {}
 
   piece(token: number): Piece {
     let piece = this.#pieces.get(token);
     if (piece === undefined) {
-      const { bytes, special } = this.#spell(token);
+      const { bytes, special } = this.spell(token);
       const text = bytes.toString();
       piece = { bytes, text, complete: bytes.length > 0 && bytes.equals(Buffer.from(text)), special };
       this.#pieces.set(token, piece);

@@ -1,5 +1,7 @@
 import type { Constraint } from "../../engine/api.js";
-import type { Grammar } from "../../grammar/grammar.js";
+import { type Grammar, GrammarError } from "../../grammar/grammar.js";
+import type { GrammarPool } from "../../grammar/pool.js";
+import { readTokenTable } from "../../grammar/token-table.js";
 import { badField } from "../errors.js";
 import type { ServedModel } from "../service.js";
 
@@ -17,11 +19,36 @@ export function afterReasoning(grammar: Grammar, { start, end }: ReasoningMarker
   return { kind: "sequence", parts: [{ kind: "repeat", part: reasoning, min: 0, max: 1 }, grammar] };
 }
 
+type Model = Pick<ServedModel, "engine" | "text">;
+
+const pools = new WeakMap<Model["text"], Promise<GrammarPool>>();
+
+async function startPool({ engine, text }: Model): Promise<GrammarPool> {
+  const { GrammarPool } = await import("../../grammar/pool.js");
+  return new GrammarPool(await readTokenTable(text.vocabulary, engine.info.vocabularySize));
+}
+
 /** One constraint serves all of a request's sequences. `field` takes the blame that no part of the grammar does. */
 export async function compileConstraint(
-  _model: Pick<ServedModel, "engine" | "text">,
-  _grammar: Grammar,
-  field = "response_format",
+  model: Model,
+  grammar: Grammar,
+  field = blamedBy(grammar),
 ): Promise<Constraint> {
-  throw badField(field, "is not supported by this server");
+  const { engine, text } = model;
+  const endTokens = text.endTokens.filter((token) => token >= 0 && token < engine.info.vocabularySize);
+  if (!text.tokenizer || endTokens.length === 0) {
+    throw badField(field, "needs a model with a tokenizer and an end-of-sequence token");
+  }
+  const pool = pools.get(text) ?? startPool(model);
+  pools.set(text, pool);
+  try {
+    return await (await pool).compile(grammar, endTokens);
+  } catch (error) {
+    throw error instanceof GrammarError ? badField(error.field ?? field, error.message) : error;
+  }
+}
+
+function blamedBy(grammar: Grammar): string {
+  if (grammar.kind === "sequence") return blamedBy(grammar.parts[grammar.parts.length - 1]);
+  return "field" in grammar ? grammar.field : "structured_outputs";
 }

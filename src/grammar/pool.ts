@@ -1,0 +1,90 @@
+import { createHash } from "node:crypto";
+import { availableParallelism } from "node:os";
+import type { Constraint } from "../engine/api.js";
+import type { MaskChannel } from "../engine/mask-channel.js";
+import type { StopRules } from "./compiler.js";
+import type { Grammar } from "./grammar.js";
+import { type Deadlines, GrammarThread } from "./thread.js";
+import type { TokenTable } from "./token-table.js";
+
+export interface PoolOptions extends Deadlines {
+  threads: number;
+}
+
+const DEFAULTS: PoolOptions = {
+  threads: Math.max(4, Math.min(8, availableParallelism() >> 1)),
+  compileMs: 20_000,
+  maskMs: 2000,
+};
+
+/** How often a sequence moves to another thread when its own is stopped over someone else's grammar. */
+const MOST_MOVES = 3;
+
+/** Threads start as they are needed. A grammar is compiled on an idle one if possible, where it delays no stream. */
+export class GrammarPool {
+  readonly #options: PoolOptions;
+  #threads: GrammarThread[] = [];
+  readonly #compilations = new Map<string, Promise<void>>();
+  #lastId = 0;
+
+  constructor(
+    private readonly table: TokenTable,
+    options: Partial<PoolOptions> = {},
+  ) {
+    this.#options = { ...DEFAULTS, ...options };
+  }
+
+  /** Rejects with a GrammarError if the grammar is at fault. */
+  async compile(grammar: Grammar, endTokens: readonly number[]): Promise<Constraint> {
+    const key = createHash("sha256").update(JSON.stringify(grammar)).digest("base64");
+    await this.#withThread(key, grammar, async () => {});
+    return {
+      endTokens,
+      follow: (channel, stops): void => {
+        this.#follow(key, grammar, channel, stops).catch(() => channel.fail());
+      },
+    };
+  }
+
+  close(): void {
+    for (const thread of this.#threads) thread.stop();
+  }
+
+  async #follow(key: string, grammar: Grammar, channel: MaskChannel, stops: StopRules): Promise<void> {
+    const id = (this.#lastId++ % (2 ** 31 - 1)) + 1;
+    for (let moves = 0, done = false; !done && !channel.closed; moves++) {
+      await this.#withThread(key, grammar, async (thread) => {
+        try {
+          await thread.follow({ id, key, memory: channel.memory, ...stops });
+          done = true;
+        } catch (error) {
+          if (!thread.stopped || thread.culprit === id || moves === MOST_MOVES) throw error;
+        }
+      });
+    }
+  }
+
+  /** Calls `use` at a moment when the thread holds the grammar. */
+  async #withThread(key: string, grammar: Grammar, use: (thread: GrammarThread) => Promise<void>): Promise<void> {
+    for (;;) {
+      this.#threads = this.#threads.filter((thread) => !thread.stopped);
+      const free = this.#threads.filter((thread) => thread.compiling === undefined);
+      const holder = free.find((thread) => thread.holds(key));
+      if (holder) return use(holder);
+      const compilation = this.#compilations.get(key) ?? this.#startCompiling(key, grammar, free);
+      await (compilation ?? Promise.race(this.#compilations.values()).catch(() => {}));
+    }
+  }
+
+  /** Undefined if every thread is compiling. */
+  #startCompiling(key: string, grammar: Grammar, free: GrammarThread[]): Promise<void> | undefined {
+    let thread: GrammarThread | undefined = free.toSorted((a, b) => a.followed - b.followed)[0];
+    if (thread?.followed !== 0 && this.#threads.length < this.#options.threads) {
+      thread = new GrammarThread(this.table, this.#options);
+      this.#threads.push(thread);
+    }
+    const compilation = thread?.compile(key, grammar).finally(() => this.#compilations.delete(key));
+    if (compilation) this.#compilations.set(key, compilation);
+    return compilation;
+  }
+}

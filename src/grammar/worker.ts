@@ -1,0 +1,47 @@
+/** The tasks of a grammar thread. Many `follow` tasks run at once, each asleep until its sequence draws a token. */
+
+import { workerData } from "piscina";
+import { MaskChannel } from "../engine/mask-channel.js";
+import { type Compiled, Compiler } from "./compiler.js";
+import { GrammarError } from "./grammar.js";
+import { type CompileTask, type FollowTask, Pulse, type Refusal, type WorkerData } from "./tasks.js";
+
+const { table, pulse } = workerData as WorkerData;
+const compiler = new Compiler(table);
+const cache = new Map<string | undefined, Compiled>();
+
+export default async function compile({ key, grammar, evicted }: CompileTask): Promise<Refusal | undefined> {
+  cache.get(evicted)?.handle.dispose();
+  cache.delete(evicted);
+  try {
+    cache.set(key, await compiler.compile(grammar));
+    return undefined;
+  } catch (error) {
+    if (!(error instanceof GrammarError)) throw error;
+    return { problem: error.message, field: error.field, damaged: compiler.aborted };
+  }
+}
+
+/** Starts from the reply's first token, so it can take over from a thread that was stopped. */
+export async function follow({ id, key, memory, ...stops }: FollowTask): Promise<void> {
+  const channel = new MaskChannel(memory);
+  const matcher = await compiler.match(cache.get(key) as Compiled, stops);
+  try {
+    for (let count = 0; !channel.closed; count++) {
+      Atomics.store(pulse, Pulse.sequence, id);
+      if (count > 0) matcher.take(memory.tokens[count - 1]);
+      const mask = await matcher.mask();
+      Atomics.store(pulse, Pulse.sequence, 0);
+      Atomics.add(pulse, Pulse.masks, 1);
+      if (channel.posted === count && !channel.hasMask(count)) {
+        memory.mask.set(mask);
+        channel.answer(count);
+      }
+      await channel.waitForToken(count);
+      if (stops.stopTokens.includes(memory.tokens[count])) return;
+    }
+  } finally {
+    Atomics.store(pulse, Pulse.sequence, 0);
+    matcher.dispose();
+  }
+}
