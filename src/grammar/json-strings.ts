@@ -22,12 +22,16 @@ function spellInString(set: CharSet): string[] {
   return [...spellCharacters(set.without(NEEDS_ESCAPE)), ...escapes];
 }
 
-export function readPattern(part: FlatPart, keyword: string, pattern: string): DFA {
+function blaming(part: FlatPart, keyword: string, build: () => DFA): DFA {
   try {
-    return containing(pattern);
+    return build();
   } catch (error) {
     throw refuse(part, keyword, `cannot be used: ${(error as Error).message}`);
   }
+}
+
+export function readPattern(part: FlatPart, keyword: string, pattern: string): DFA {
+  return blaming(part, keyword, () => containing(pattern));
 }
 
 function languagesOf(part: FlatPart, patterned: boolean): DFA[] {
@@ -55,7 +59,8 @@ export class JsonStrings {
     return this.rules.once(key, () => {
       const languages = shapes.flatMap((part) => languagesOf(part, valuesOf(shapes, "pattern").length > 0));
       if (languages.length === 0) return `${QUOTE} ${this.#ofLength(min, max)}`;
-      const dfa = withLength(languages.reduce(intersect), min, max);
+      const keyword = "pattern" in shapes[0].schema ? "pattern" : "format";
+      const dfa = blaming(shapes[0], keyword, () => withLength(languages.reduce(intersect), min, max));
       return dfa.isEmpty ? undefined : `${QUOTE} ${this.rules.automaton(dfa, spellInString, QUOTE)}`;
     });
   }

@@ -65,6 +65,7 @@ export function countRange(parts: readonly FlatPart[], noun: string): [min: numb
 
 export class SchemaDocument {
   readonly root: Part;
+  readonly #checked = new Set<string>();
 
   constructor(schema: unknown) {
     this.root = { schema: schema as Part["schema"], path: "#" };
@@ -76,7 +77,8 @@ export class SchemaDocument {
     const visit = (part: Part, trail: readonly string[]): boolean => {
       const { schema, path } = part;
       if (flat.has(path)) return true;
-      checkPart(part);
+      if (!this.#checked.has(path)) checkPart(part);
+      this.#checked.add(path);
       if (typeof schema === "boolean") return schema;
       if (schema.not === true || JSON.stringify(schema.not) === "{}") return false;
       const unenforceable = Object.keys(UNENFORCEABLE).find(

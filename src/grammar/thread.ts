@@ -25,7 +25,6 @@ export class GrammarThread {
   /** Least recently used first. */
   readonly #cache = new Set<string>();
   #watchdog: NodeJS.Timeout | undefined;
-  #damaged = false;
 
   constructor(
     table: TokenTable,
@@ -69,8 +68,7 @@ export class GrammarThread {
       clearTimeout(timer);
       this.compiling = undefined;
     }
-    this.#damaged ||= refusal?.damaged ?? false;
-    this.#retireIfDamaged();
+    if (refusal?.damaged) this.stop();
     if (refusal) throw new GrammarError(refusal.problem, refusal.field);
     this.#cache.add(key);
   }
@@ -83,7 +81,6 @@ export class GrammarThread {
       await this.#pool.run(task, { name: "follow" });
     } finally {
       if (--this.followed === 0) clearInterval(this.#watchdog);
-      this.#retireIfDamaged();
     }
   }
 
@@ -92,10 +89,6 @@ export class GrammarThread {
     if (this.stopped) return;
     this.stopped = true;
     void this.#pool.destroy();
-  }
-
-  #retireIfDamaged(): void {
-    if (this.#damaged && this.followed === 0 && this.compiling === undefined) this.stop();
   }
 
   #watch(): void {

@@ -28,12 +28,10 @@ describe("whatever the masks allow is valid", () => {
 
   test("under random schemas", async () => {
     const range = (low: string, high: string, starts: number[], widths: number[]) =>
-      fc
-        .tuple(fc.constantFrom(...starts), fc.constantFrom(...widths), fc.nat(3))
-        .map(([start, width, which]) => ({
-          ...(which & 1 && { [low]: start }),
-          ...(which & 2 && { [high]: start + width }),
-        }));
+      fc.tuple(fc.constantFrom(...starts), fc.constantFrom(...widths), fc.nat(3)).map(([start, width, which]) => ({
+        ...(which & 1 && { [low]: start }),
+        ...(which & 2 && { [high]: start + width }),
+      }));
     const typed = (type: string, ...rest: fc.Arbitrary<object>[]) =>
       fc.tuple(...rest).map((keywords): object => Object.assign({ type }, ...keywords));
     const { schema } = fc.letrec<{ schema: object }>((tie) => ({
@@ -73,7 +71,7 @@ describe("the masks agree with ajv on both sides of a bound", () => {
   const strings = [0, 1, 2, 3, 4, 5, 8, 9, 10, 11, 200, 201].flatMap((n) =>
     ["a", "\n", "🦩", "\u0001"].map((c) => c.repeat(n)),
   );
-  const arrays = [0, 1, 2, 3, 4, 299, 300, 301].map((length) => Array(length).fill(1));
+  const arrays = [0, 1, 2, 3, 4, 139, 140, 141].map((length) => Array(length).fill(1));
   const objects = [
     {},
     { a: 1 },
@@ -96,7 +94,7 @@ describe("the masks agree with ajv on both sides of a bound", () => {
     [{ type: "string", minLength: 9 }, strings],
     [{ type: "string", maxLength: 200 }, strings],
     [{ type: "string", pattern: "b[é-ü]|^c$" }, ["abéc", "bü", "bè", "c", "cc", "\nbé"]],
-    [{ type: "array", minItems: 2, maxItems: 300 }, arrays],
+    [{ type: "array", items: { const: 1 }, minItems: 2, maxItems: 140 }, arrays],
     [{ type: "array", prefixItems: [{}, {}, {}], items: false, minItems: 1 }, arrays],
     [{ properties }, objects],
     [{ properties, required: ["b"] }, objects],
@@ -131,6 +129,7 @@ test.each<[string, unknown]>([
   ["within the schema", { $ref: "other.json" }],
   ["leads back to itself", { $ref: "#" }],
   ["leads back to itself", { anyOf: [{ $ref: "#" }, { type: "null" }] }],
+  ['"format"', { format: "email", minLength: 1e6 }],
   ['"format"', { type: "string", format: "sonnet" }],
   ['"multipleOf"', { multipleOf: 3 }],
   ['"uniqueItems"', { uniqueItems: true }],
