@@ -86,8 +86,6 @@ struct Checker {
     if (granularity == InputQuantization::none) return;
     require(traits.fp8Activations, "this device cannot quantise activations");
     require(op.weight.dtype == f8, "only a linear with f8 weights can quantise its input");
-    require((granularity == InputQuantization::group) == (op.scales.granularity == WeightScales::block),
-            "group quantisation goes with block scales, and the other kinds with row scales");
     require(op.quantize.scale > 0, "the input's scale must be positive");
   }
 

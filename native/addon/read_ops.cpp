@@ -10,7 +10,7 @@ constexpr const char* kExtents[] = {"tokens", "outputs"};
 constexpr const char* kNormKinds[] = {"rms", "layer"};
 constexpr const char* kActivations[] = {"silu", "gelu", "geluTanh", "relu"};
 constexpr const char* kWeightGranularities[] = {"row", "block"};
-constexpr const char* kInputGranularities[] = {"static", "token", "group"};
+constexpr const char* kInputGranularities[] = {"static", "token"};
 
 DType dtypeOf(const Fields& view) { return static_cast<DType>(view.choice("dtype", kDTypeNames)); }
 

@@ -52,7 +52,7 @@ struct WeightScales {
 };
 
 struct InputQuantization {
-  enum Granularity { none, fixed, token, group } granularity = none;  // `fixed` is TypeScript's "static"
+  enum Granularity { none, fixed, token } granularity = none;  // `fixed` is TypeScript's "static"
   float scale = 1;
 };
 

@@ -15,7 +15,6 @@ Launch compile(Context& context, const AttentionOp& op);
 Launch compile(Context& context, const SelectOutputsOp& op);
 Launch compile(Context& context, const SampleOp& op);
 
-// How many decode parts fill the card with this op's blocks.
-int targetDecodeParts(const Context& context, const AttentionOp& op);
+int decodeBlocksPerPart(const AttentionOp& op);
 
 }  // namespace octavo::cuda

@@ -18,6 +18,10 @@ struct Grid {
   int cluster = 1;  // blocks a cluster, along x
 };
 
+// Shared memory for each of two blocks on a Hopper multiprocessor, so that consecutive kernels overlap. It leaves
+// a few kilobytes for the small kernels between them.
+constexpr int kHalfSharedBytes = 110 * 1024;
+
 // A compiled op. Ops run one after another, so all ops of a kind can share their scratch memory.
 using Launch = std::function<void(const StepShape&)>;
 
@@ -52,7 +56,12 @@ class Context {
   // The next kernel starts only when all earlier work is complete.
   void fence() { overlapNext_ = false; }
 
-  int residentDecodeBlocks() const { return 2 * multiprocessors; }
+  // For the kernels of a small step. If each takes half of every multiprocessor, and no block leaves before its
+  // wait, a kernel's blocks take exactly the places that the last but one leaves. Two blocks of one kernel on a
+  // multiprocessor would share its port to memory, and end microseconds after the rest.
+  Grid oneBlockEach(int threads) const {
+    return {dim3(multiprocessors), threads, size_t(std::min(kHalfSharedBytes, sharedBytesPerBlock))};
+  }
 
   std::string name;
   bool hopper;  // false when the generic kernels are forced
@@ -72,8 +81,5 @@ class Context {
   std::map<Scratch, std::pair<Allocation, size_t>> scratch_;
   bool overlapNext_ = false;
 };
-
-// The most that each of two blocks on a Hopper multiprocessor can have, so that consecutive kernels overlap.
-constexpr int kHalfSharedBytes = 113 * 1024;
 
 }  // namespace octavo::cuda

@@ -40,6 +40,22 @@ __device__ inline uint32_t multiplyPairs(uint32_t a, uint32_t b) {
   return reinterpret_cast<const uint32_t&>(product);
 }
 
+__device__ inline uint16_t narrowPair(float low, float high) {
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+}
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+__device__ inline float fastExp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float fastReciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Rounds to nearest even; f8 saturates.
 template <typename T, int N>
 __device__ void storeRun(T* target, const Run<float, N>& values) {
@@ -55,7 +71,7 @@ __device__ void storeRun(T* target, const Run<float, N>& values) {
       if constexpr (sizeof(T) == 2) {
         pairs[i] = packPair(values[2 * i], values[2 * i + 1]);
       } else {
-        pairs[i] = __nv_cvt_float2_to_fp8x2({values[2 * i], values[2 * i + 1]}, __NV_SATFINITE, __NV_E4M3);
+        pairs[i] = narrowPair(values[2 * i], values[2 * i + 1]);
       }
     }
     *reinterpret_cast<Run<Pair, N / 2>*>(target) = pairs;

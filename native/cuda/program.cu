@@ -47,8 +47,8 @@ bool isCollective(const Op& op) {
 }
 
 // The largest step that all the ops' tensors hold.
-StepShape capacityOf(const std::vector<Op>& ops, const StepLimits& limits, int targetParts) {
-  StepShape shape{limits.tokens, limits.outputs, 0, 0};
+StepShape capacityOf(const std::vector<Op>& ops, const StepLimits& limits, DecodeBudget budget) {
+  StepShape shape{limits.tokens, limits.outputs};
   const auto fit = [](int& rows, const Tensor& tensor) { rows = std::min(rows, tensor.rows); };
   for (const Op& op : ops) {
     if (auto* embed = std::get_if<EmbedOp>(&op)) fit(shape.tokens, embed->output);
@@ -59,7 +59,10 @@ StepShape capacityOf(const std::vector<Op>& ops, const StepLimits& limits, int t
       fit(linear->extent == Extent::tokens ? shape.tokens : shape.outputs, linear->output);
     }
   }
-  shape.decodeCount = std::min(shape.tokens, limits.sequences) + targetParts;
+  const int sequences = std::min(shape.tokens, limits.sequences);
+  shape.decodeCount = budget.mostParts(sequences);
+  shape.decodedSequences = sequences;
+  shape.narrowDecode = budget.narrow(sequences);
   return shape;
 }
 
@@ -89,11 +92,11 @@ Launch captureGraph(Context& context, std::vector<Launch> launches, const StepSh
 
 class CudaProgram final : public Program {
  public:
-  CudaProgram(StepQueue& queue, std::vector<Launch> launches, int targetParts)
-      : queue_(queue), launches_(std::move(launches)), targetParts_(targetParts) {}
+  CudaProgram(StepQueue& queue, std::vector<Launch> launches, DecodeBudget budget)
+      : queue_(queue), launches_(std::move(launches)), budget_(budget) {}
 
   void run(const Step& step) override {
-    const StepShape shape = queue_.begin(step, targetParts_);
+    const StepShape shape = queue_.begin(step, budget_);
     for (const Launch& launch : launches_) launch(shape);
     queue_.end();
   }
@@ -101,20 +104,20 @@ class CudaProgram final : public Program {
  private:
   StepQueue& queue_;
   const std::vector<Launch> launches_;
-  const int targetParts_;
+  const DecodeBudget budget_;
 };
 
 }  // namespace
 
 std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, NcclGroup* group, int ranks,
                                         const std::vector<Op>& ops, bool capture) {
-  int targetParts = context.residentDecodeBlocks();
+  DecodeBudget budget{context.multiprocessors, 1};
   for (const Op& op : ops) {
     if (auto* attention = std::get_if<AttentionOp>(&op)) {
-      targetParts = std::min(targetParts, targetDecodeParts(context, *attention));
+      budget.blocksPerPart = std::max(budget.blocksPerPart, decodeBlocksPerPart(*attention));
     }
   }
-  const StepShape capacity = capacityOf(ops, context.limits, targetParts);
+  const StepShape capacity = capacityOf(ops, context.limits, budget);
 
   // NCCL inside graphs can deadlock when ranks are threads, so collectives stay outside.
   std::vector<Launch> launches, uncaptured;
@@ -127,7 +130,7 @@ std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, Nccl
     (captured ? uncaptured : launches).push_back(std::visit(OpCompiler{context, group, ranks}, op));
   }
   closeGraph();
-  return std::make_unique<CudaProgram>(queue, std::move(launches), targetParts);
+  return std::make_unique<CudaProgram>(queue, std::move(launches), budget);
 }
 
 }  // namespace octavo::cuda

@@ -20,6 +20,16 @@ __device__ inline uint32_t sharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// The warp's value as lane 0 has it. The compiler then keeps it, in a uniform register, where it would
+// otherwise work it out again inside loops.
+__device__ inline uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// The launch's shared memory. Its address comes from a slow special register, hence `uniform`.
+__device__ inline uint8_t* dynamicSharedMemory() {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  return static_cast<uint8_t*>(__cvta_shared_to_generic(uniform(sharedAddress(memory))));
+}
+
 __device__ inline void letNextKernelStart() { HOPPER_ASM("griddepcontrol.launch_dependents;"); }
 __device__ inline void awaitEarlierKernels() { HOPPER_ASM("griddepcontrol.wait;" :: : "memory"); }
 
@@ -36,6 +46,11 @@ __device__ inline void prefetchToL2(const void* address) { asm volatile("prefetc
 // Clusters. A barrier counts the threads that have not exited.
 
 __device__ inline void syncCluster() { HOPPER_ASM("barrier.cluster.arrive;\n barrier.cluster.wait;" :: : "memory"); }
+
+// The same, but ordering no memory, which saves a fence as wide as the card.
+__device__ inline void meetCluster() {
+  HOPPER_ASM("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" :: : "memory");
+}
 
 __device__ inline uint32_t inClusterBlock(uint32_t address, int block) {
   HOPPER_ASM("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
@@ -60,9 +75,7 @@ struct Barrier {
   __device__ void arrive() {
     asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address()) : "memory");
   }
-  __device__ void arriveInClusterBlock(int block) {
-    HOPPER_ASM("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(inClusterBlock(address(), block)) : "memory");
-  }
+
   __device__ void arriveExpecting(int bytes) {
     HOPPER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
@@ -83,6 +96,19 @@ struct Barrier {
   }
 };
 
+// The address comes from inClusterBlock.
+__device__ inline void arriveAcrossCluster(uint32_t barrier, bool arrives) {
+  HOPPER_ASM("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" : : "r"(barrier),
+             "r"(int{arrives}) : "memory");
+}
+
+// Both addresses come from inClusterBlock. The barrier counts the bytes.
+__device__ inline void sendAcrossCluster(uint32_t target, const float (&values)[4], uint32_t barrier) {
+  HOPPER_ASM(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1,%2,%3,%4}, [%5];" : : "r"(target),
+      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier) : "memory");
+}
+
 // A place in a ring of stages. Waiting for `parity ^ 1` passes at once on the first lap.
 struct RingCursor {
   int stage = 0;
@@ -93,11 +119,14 @@ struct RingCursor {
   }
 };
 
-// Asynchronous copies, 16 bytes a thread.
+// Asynchronous copies of a chunk of 16 bytes, or of a word.
 
 __device__ inline void copyOrZero(uint32_t target, const void* source, bool present = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(present ? 16 : 0)
                : "memory");
+}
+__device__ inline void copyWord(uint32_t target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 __device__ inline void commitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kStillPending>
@@ -142,6 +171,17 @@ __device__ inline void copyBoxToPair(uint32_t target, const void* map, int x, in
       "l"(map), "r"(x), "r"(y), "r"(landed.address()), "h"(uint16_t{0b11}) : "memory");
 }
 
+__device__ inline void storeBox(const void* map, int x, int y, uint32_t source) {
+  HOPPER_ASM("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n cp.async.bulk.commit_group;"
+             :
+             : "l"(map), "r"(x), "r"(y), "r"(source)
+             : "memory");
+}
+__device__ inline void awaitStoresRead() { HOPPER_ASM("cp.async.bulk.wait_group.read 0;" :: : "memory"); }
+
+// The copy engine and wgmma read shared memory by another path than ordinary stores and cp.async write it.
+__device__ inline void exposeToAsyncUnits() { HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory"); }
+
 // Tensor cores, a warp at a time. Lane l holds rows l / 4 and l / 4 + 8, and columns 2 (l % 4) and the next.
 
 // sums[16 × 8] += a[16 × 16] · b[16 × 8], in bf16.
@@ -165,9 +205,16 @@ __device__ inline void loadMatricesTransposed(uint32_t (&out)[4], uint32_t row) 
                : "memory");
 }
 
-__device__ inline float fastExp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+// The same for two matrices.
+__device__ inline void loadMatricesTransposed(uint32_t (&out)[2], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
+               : "=r"(out[0]), "=r"(out[1])
+               : "r"(row)
+               : "memory");
+}
+__device__ inline void storeMatricesTransposed(uint32_t row, const uint32_t (&in)[2]) {
+  HOPPER_ASM("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1,%2};" ::"r"(row), "r"(in[0]),
+             "r"(in[1]) : "memory");
 }
 
 }  // namespace octavo::cuda

@@ -10,6 +10,7 @@ namespace octavo::cuda {
 
 struct Sum {
   __device__ float operator()(float a, float b) const { return a + b; }
+  __device__ float2 operator()(float2 a, float2 b) const { return {a.x + b.x, a.y + b.y}; }
 };
 
 struct Largest {

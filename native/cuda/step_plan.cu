@@ -5,14 +5,17 @@
 namespace octavo::cuda {
 
 // Combining parts costs about as much as attending to this many keys.
-constexpr int kShortestPart = 256;
+constexpr int kShortestPart = 192;
 
-StepShape planStep(const Step& step, int targetParts, StepPlan& plan) {
+StepShape planStep(const Step& step, DecodeBudget budget, StepPlan& plan) {
   int64_t decodeKeys = 0;
+  int decoded = 0;
   for (int i = 0; i < step.sequences; i++) {
-    if (step.sequence(i).rowCount == 1) decodeKeys += step.sequence(i).position + 1;
+    if (step.sequence(i).rowCount == 1) decodeKeys += step.sequence(i).position + 1, decoded++;
   }
-  const int partKeys = static_cast<int>(std::max<int64_t>(kShortestPart, ceilDivide<int64_t>(decodeKeys, targetParts)));
+  // Sequences round their parts down, but to at least one, so this many whole parts stay within the budget.
+  const int64_t wholeParts = budget.mostParts(decoded) - decoded + 1;
+  const int partKeys = static_cast<int>(std::max<int64_t>(kShortestPart, ceilDivide(decodeKeys, wholeParts)));
 
   auto* const decode = const_cast<AttentionWork*>(plan.work());
   AttentionWork* next = decode;
@@ -20,7 +23,7 @@ StepShape planStep(const Step& step, int targetParts, StepPlan& plan) {
   for (int i = 0; i < step.sequences; i++) {
     const Sequence& sequence = step.sequence(i);
     if (sequence.rowCount > 1) continue;
-    const int parts = std::clamp((sequence.position + partKeys / 2) / partKeys, 1, kMaxDecodeParts);
+    const int parts = std::clamp((sequence.position + 1) / partKeys, 1, kMaxDecodeParts);
     for (int part = 0; part < parts; part++) {
       *next++ = {sequence.firstRow, sequence.position, sequence.blocks, 1, part, parts, firstPart};
     }
@@ -44,7 +47,8 @@ StepShape planStep(const Step& step, int targetParts, StepPlan& plan) {
   std::sort(decode, prefill, longer);
   std::sort(prefill, next, longer);
   plan.decodeCount = static_cast<int>(prefill - decode);
-  return {step.tokens, step.outputs, plan.decodeCount, static_cast<int>(next - prefill)};
+  return {step.tokens, step.outputs,          plan.decodeCount, static_cast<int>(next - prefill),
+          decoded,     budget.narrow(decoded)};
 }
 
 }  // namespace octavo::cuda

@@ -7,6 +7,7 @@ namespace octavo::cuda {
 
 constexpr int kPrefillSpanTokens = 128;
 constexpr int kMaxDecodeParts = 64;
+constexpr int kMostSpareRounds = 8;
 
 // A sequence with one row is decoded, in `parts` ranges of keys. Other sequences are cut into spans of rows.
 struct alignas(16) AttentionWork {
@@ -30,11 +31,28 @@ struct alignas(16) StepPlan {
 // What launches are sized by: a step's own counts, or upper bounds when a graph is captured.
 struct StepShape {
   int tokens, outputs, decodeCount, prefillCount;
+  int decodedSequences;
+  bool narrowDecode;
 
   int rowsOf(Extent extent) const { return extent == Extent::tokens ? tokens : outputs; }
 };
 
-// `targetParts` is how many decode parts fill the card. A plan has at most one more for each sequence.
-StepShape planStep(const Step& step, int targetParts, StepPlan& plan);
+struct DecodeBudget {
+  int multiprocessors;
+  int blocksPerPart;
+
+  // So many blocks fill the card with one warp each, which saves the merge of a block's warps.
+  bool narrow(int sequences) const { return sequences * blocksPerPart >= 24 * multiprocessors; }
+
+  // A few sequences share one block a multiprocessor. More get a part each, and some rounds of blocks to share.
+  int mostParts(int sequences) const {
+    const int round = multiprocessors / blocksPerPart;
+    return 2 * sequences <= round ? round : sequences + (narrow(sequences) ? kMostSpareRounds : 2) * round;
+  }
+  // Of sequences with more than one.
+  int mostSplitParts() const { return kMostSpareRounds * (multiprocessors / blocksPerPart) + 1; }
+};
+
+StepShape planStep(const Step& step, DecodeBudget budget, StepPlan& plan);
 
 }  // namespace octavo::cuda

@@ -44,7 +44,8 @@ size_t planBytes(int workCount) { return sizeof(StepPlan) + workCount * sizeof(A
 
 StepQueue::StepQueue(Context& context) : context_(context) {
   const StepLimits& limits = context.limits;
-  const int mostWork = limits.sequences + limits.tokens / kPrefillSpanTokens + context.residentDecodeBlocks();
+  const int mostWork =
+      limits.sequences + limits.tokens / kPrefillSpanTokens + kMostSpareRounds * context.multiprocessors;
   const size_t stepBytes = sizeof(Step) + limits.words * sizeof(int32_t);
   devicePlan_ = context.allocate(planBytes(mostWork));
   deviceStep_ = context.allocate(stepBytes);
@@ -57,11 +58,11 @@ StepQueue::StepQueue(Context& context) : context_(context) {
   context.load(fetch);
 }
 
-StepShape StepQueue::begin(const Step& step, int targetParts) {
+StepShape StepQueue::begin(const Step& step, DecodeBudget budget) {
   const Slot& next = slot(begun_);
   auto& plan = *static_cast<StepPlan*>(next.plan.get());
   plan.results = static_cast<Result*>(next.results.get());
-  const StepShape shape = planStep(step, targetParts, plan);
+  const StepShape shape = planStep(step, budget, plan);
   const size_t stepBytes = std::max(sizeof(Step), step.words * sizeof(int32_t));
   std::memcpy(next.step.get(), &step, stepBytes);
 

@@ -14,7 +14,7 @@ class StepQueue {
   explicit StepQueue(Context& context);
 
   // Plans the step and sends it. `end` follows its launches.
-  StepShape begin(const Step& step, int targetParts);
+  StepShape begin(const Step& step, DecodeBudget budget);
   void end();
   bool oldestIsDone() const;
   // Takes the oldest step, which is done, and returns its milliseconds.

@@ -11,18 +11,28 @@ constexpr int kWarpgroupRows = 64;
 constexpr int kProductDepthBytes = 32;
 
 // An operand in shared memory: rows of 128 swizzled bytes, in runs of 8 rows that start on 1024-byte boundaries.
-__device__ inline uint64_t describeOperand(uint32_t address) {
-  constexpr uint64_t kSwizzle128 = 1ull << 62, kRunStride = uint64_t{1024 / 16} << 32;
-  return kSwizzle128 | kRunStride | (address & 0x3ffff) / 16;
-}
+class Operand {
+ public:
+  // To read it transposed, a row is one step along K, and columns go on in slabs `slabBytes` apart.
+  __device__ explicit Operand(uint32_t address, int slabBytes = 0)
+      : low_(address / 16 % (1 << 14) | slabBytes / 16 << 16) {}
 
-// The same bytes read transposed: a row is one step along K, and columns go on in slabs `slabBytes` apart.
-__device__ inline uint64_t describeTransposedOperand(uint32_t address, int slabBytes) {
-  return describeOperand(address) | uint64_t(slabBytes / 16) << 16;
-}
+  __device__ Operand operator+(uint32_t bytes) const {
+    Operand moved = *this;
+    moved.low_ += bytes / 16;
+    return moved;
+  }
 
-// Products read shared memory by another path than ordinary stores and cp.async write it.
-__device__ inline void exposeToProducts() { HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory"); }
+  __device__ uint64_t descriptor() const {
+    constexpr uint32_t kSwizzle128 = 1 << 30, kRunStride = 1024 / 16;
+    uint64_t descriptor;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low_), "n"(kSwizzle128 | kRunStride));
+    return descriptor;
+  }
+
+ private:
+  uint32_t low_;
+};
 
 __device__ inline void beginProducts() { HOPPER_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
 __device__ inline void commitProducts() { HOPPER_ASM("wgmma.commit_group.sync.aligned;" :: : "memory"); }
@@ -33,9 +43,9 @@ __device__ void awaitProducts() {
 
 // The compiler does not know that products write their sums later. This keeps it from moving their uses.
 template <int N>
-__device__ void pin(float (&sums)[N]) {
+__device__ void pin(float (&sums)[N][4]) {
 #pragma unroll
-  for (int i = 0; i < N; i++) asm volatile("" : "+f"(sums[i])::"memory");
+  for (int i = 0; i < 4 * N; i++) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
 template <int kRegisters>
@@ -47,6 +57,24 @@ __device__ void shrinkRegisters() {
   HOPPER_ASM("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// Two warpgroups that start their products in turn keep the tensor cores busy: one's run while the other works
+// on its results. Both must take the same number of turns.
+class Turns {
+ public:
+  __device__ explicit Turns(int group) : group_(group) {
+    if (group == 1) pass();
+  }
+  __device__ ~Turns() {
+    if (group_ == 0) take();
+  }
+  __device__ void take() const { syncThreads(kFirstBarrier + group_, 2 * kWarpgroup); }
+  __device__ void pass() const { arriveAt(kFirstBarrier + 1 - group_, 2 * kWarpgroup); }
+
+ private:
+  static constexpr int kFirstBarrier = 3;
+  const int group_;
+};
+
 // PTX names every register of the sums. They come first among the operands, so the others start at %N.
 // clang-format off
 #define NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
@@ -54,22 +82,24 @@ __device__ void shrinkRegisters() {
 #define TEN_NAMES(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define NAMES_32 NAMES_16 ",%16,%17,%18,%19" TEN_NAMES(2) ",%30,%31"
 #define NAMES_64 NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39" TEN_NAMES(4) TEN_NAMES(5) ",%60,%61,%62,%63"
-#define NAMES_128 NAMES_64 ",%64,%65,%66,%67,%68,%69" TEN_NAMES(7) TEN_NAMES(8) TEN_NAMES(9) TEN_NAMES(10) \
-  TEN_NAMES(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
-#define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define NAMES_96 NAMES_64 ",%64,%65,%66,%67,%68,%69" TEN_NAMES(7) TEN_NAMES(8) ",%90,%91,%92,%93,%94,%95"
+#define NAMES_128 NAMES_96 ",%96,%97,%98,%99" TEN_NAMES(10) TEN_NAMES(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define SUMS_4(i) "+f"(sums[(i) / 4][0]), "+f"(sums[(i) / 4][1]), "+f"(sums[(i) / 4][2]), "+f"(sums[(i) / 4][3])
 #define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define SUMS_96(i) SUMS_64(i), SUMS_32(i + 64)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
 #define PRODUCT(shape, N, operands, keep, flags) \
   HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, " keep ", 0; wgmma.mma_async.sync.aligned." shape \
-             " {" NAMES_##N "}, " operands ", keep, " flags "; }" : SUMS_##N(0) : "l"(a), "l"(b), "r"(int{accumulate}))
+             " {" NAMES_##N "}, " operands ", keep, " flags "; }" : SUMS_##N(0) : "l"(a.descriptor()), \
+             "l"(b.descriptor()), "r"(int{accumulate}))
 // sums[64 × columns] (+)= a[64 × 32 bytes] · b[columns × 32 bytes]ᵀ. Warp w has rows 16 w on, and each run of
 // four sums is laid out as in multiplyAdd.
 #define DEFINE_PRODUCT(columns, N, operands, keep) \
   template <typename Element> \
-  __device__ void multiplyAsync(float (&sums)[N], uint64_t a, uint64_t b, bool accumulate) { \
+  __device__ void multiplyAsync(float (&sums)[N / 4][4], Operand a, Operand b, bool accumulate) { \
     if constexpr (sizeof(Element) == 1) { \
       PRODUCT("m64n" #columns "k32.f32.e4m3.e4m3", N, operands, keep, "1, 1"); \
     } else { \
@@ -80,12 +110,14 @@ DEFINE_PRODUCT(16, 8, "%8, %9", "%10")
 DEFINE_PRODUCT(32, 16, "%16, %17", "%18")
 DEFINE_PRODUCT(64, 32, "%32, %33", "%34")
 DEFINE_PRODUCT(128, 64, "%64, %65", "%66")
+DEFINE_PRODUCT(192, 96, "%96, %97", "%98")
 DEFINE_PRODUCT(256, 128, "%128, %129", "%130")
 // sums[64 × columns] += a[64 × 16] · b[16 × columns] in bf16, with `a` as in multiplyAdd and `b` transposed.
 #define DEFINE_REGISTER_PRODUCT(columns, N, operands) \
-  __device__ inline void multiplyAddAsync(float (&sums)[N], const uint32_t (&a)[4], uint64_t b) { \
+  __device__ inline void multiplyAddAsync(float (&sums)[N / 4][4], const uint32_t (&a)[4], Operand b) { \
     HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" NAMES_##N "}, " operands \
-               ", 1, 1, 1, 1;" : SUMS_##N(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
+               ", 1, 1, 1, 1;" : SUMS_##N(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
+               "l"(b.descriptor())); \
   }
 DEFINE_REGISTER_PRODUCT(64, 32, "{%32,%33,%34,%35}, %36")
 DEFINE_REGISTER_PRODUCT(128, 64, "{%64,%65,%66,%67}, %68")

@@ -32,7 +32,7 @@ export interface Matrix {
 export const MATRIX_ROW_MULTIPLE = 16;
 /** Rows that share block scales, and the run in which gate and up rows alternate. */
 export const ROW_GROUP = 8;
-/** Columns that share a block scale, in weights and in activations. */
+/** Columns that share a block scale. */
 export const SCALE_COLUMNS = 128;
 
 export type WeightScales =
@@ -41,9 +41,8 @@ export type WeightScales =
   /** f32 [rows / ROW_GROUP, ceil(columns / SCALE_COLUMNS)], with no gap between rows. */
   | { granularity: "block"; values: Tensor };
 
-/** Dynamic scales are max(absmax, 1e-10) / 448. `group` goes with block scales, the others with row scales. */
-export type InputQuantization =
-  { granularity: "static"; scale: number } | { granularity: "token" } | { granularity: "group" };
+/** A token's scale is max(absmax, 1e-10) / 448. */
+export type InputQuantization = { granularity: "static"; scale: number } | { granularity: "token" };
 
 /** Vectors are f32 [1, columns]. Only `layer` subtracts the mean and has a bias. */
 export interface Norm {

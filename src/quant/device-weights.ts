@@ -66,7 +66,7 @@ export class DeviceWeights {
 
     if (scales?.layout === "block") {
       const values = this.memory.floats(gatherBlockScales(layout), rows / ROW_GROUP);
-      return { weight, scales: { granularity: "block", values }, quantize: { granularity: "group" } };
+      return { weight, scales: { granularity: "block", values }, quantize: { granularity: "token" } };
     }
     const values = scales ? this.memory.floats(gatherRowScales(layout)) : computedScales;
     return values

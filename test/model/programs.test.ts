@@ -72,9 +72,9 @@ describe("activation quantisation", () => {
     ["static", {}, "static"],
     ["tensor", {}, "token"],
     ["channel", {}, "token"],
-    ["block", {}, "group"],
+    ["block", {}, "token"],
     ["bf16", { quantize: true }, "token"],
-    ["block", { quantize: true }, "group"],
+    ["block", { quantize: true }, "token"],
   ] as const)("%s with %j is %s in wide programs, and never in the head", async (format, changes, granularity) => {
     for (const { rows, linears } of (await compile(format, changes)).programs) {
       const expected = [...Array(8).fill(rows > 16 ? granularity : undefined), undefined];

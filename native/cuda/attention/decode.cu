@@ -8,8 +8,7 @@
 namespace octavo::cuda {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarp;
+constexpr int kWideWarps = 4;
 
 struct Parameters {
   AttentionOp op;
@@ -19,6 +18,7 @@ struct Parameters {
   unsigned* arrivals;  // [first part of a split sequence][block]; zero between launches
   int stages;          // 2 or 3
   int headTiles;       // blocks for each KV head
+  int placeHolders;    // blocks that stay until their wait even with no work
 };
 
 // A weighted mean of values, with the base-2 logarithm of its weight, so that means can be merged.
@@ -28,14 +28,17 @@ struct alignas(16) Mean {
   float logWeight;
 };
 
-template <int kHeadSize, typename Cached>
+template <int kHeadSize, typename Cached, int kWarps>
 class Decoder {
+  static constexpr int kThreads = kWarps * kWarp;
   using Rows = HeadRows<kHeadSize, Cached>;
 
  public:
   static constexpr int kKeys = Rows::kRowBytes > 128 ? 16 : 32;
   static constexpr int kStageBytes = 2 * kKeys * Rows::kPitch;
   static_assert(2 * kStageBytes >= kQueryTileRows * sizeof(Mean<kHeadSize>), "a ring also holds its warp's result");
+
+  static size_t sharedBytes(int stages) { return sizeof(Shared) + kWarps * stages * kStageBytes; }
 
   // Followed by the rings.
   struct alignas(16) Shared {
@@ -45,10 +48,10 @@ class Decoder {
     bool mergesParts;
   };
 
-  __device__ Decoder(const Parameters& parameters, const AttentionWork& work, Shared& shared)
-      : parameters_(parameters), op_(parameters.op), work_(work), shared_(shared) {
-    kvHead_ = blockIdx.x / parameters.headTiles;
-    firstHead_ = op_.firstHeadOf(kvHead_) + blockIdx.x % parameters.headTiles * kQueryTileRows;
+  __device__ Decoder(const Parameters& parameters, const AttentionWork& work, int block, Shared& shared)
+      : parameters_(parameters), op_(parameters.op), work_(work), block_(block), shared_(shared) {
+    kvHead_ = block / parameters.headTiles;
+    firstHead_ = op_.firstHeadOf(kvHead_) + block % parameters.headTiles * kQueryTileRows;
     heads_ = min(kQueryTileRows, op_.firstHeadOf(kvHead_ + 1) - firstHead_);
     firstKey_ = op_.firstKeySeenFrom(work.position);
     const int pieces = work.position / kKeys + 1 - firstKey_ / kKeys;
@@ -150,7 +153,7 @@ class Decoder {
         }
       } else if (index < heads_ + 2) {
         head.store(shared_.newest[which]);
-        if (work_.part == 0 && blockIdx.x % parameters_.headTiles == 0) {
+        if (work_.part == 0 && block_ % parameters_.headTiles == 0) {
           const size_t row = keyRowOf(op_, newestBlock, kvHead_, work_.position) + which * op_.blockSize;
           head.store(static_cast<Cached*>(op_.cache.data) + row * kHeadSize);
         }
@@ -203,7 +206,7 @@ class Decoder {
     __syncthreads();
     if (threadIdx.x == 0) {
       __threadfence();
-      unsigned* arrivals = parameters_.arrivals + work_.firstPart * gridDim.x + blockIdx.x;
+      unsigned* arrivals = parameters_.arrivals + work_.firstPart * op_.kvHeads * parameters_.headTiles + block_;
       shared_.mergesParts = atomicInc(arrivals, work_.parts - 1) == work_.parts - 1;
       __threadfence();
     }
@@ -215,51 +218,59 @@ class Decoder {
   const Parameters& parameters_;
   const AttentionOp& op_;
   const AttentionWork work_;
+  const int block_;  // among those of the part
   Shared& shared_;
   int kvHead_, firstHead_, heads_, firstKey_;
   int firstPiece_, endPiece_;  // this warp takes every kWarps-th
 };
 
-template <int kHeadSize, typename Cached>
-__global__ void __launch_bounds__(kThreads, kHeadSize > 128 ? 1 : 3)
-    decode(const __grid_constant__ Parameters parameters) {
-  extern __shared__ __align__(16) uint8_t memory[];
-  using Kernel = Decoder<kHeadSize, Cached>;
+template <int kHeadSize, typename Cached, int kWarps>
+__global__ void __maxnreg__(kHeadSize > 128 ? 255 : 168) decode(const __grid_constant__ Parameters parameters) {
+  uint8_t* const memory = dynamicSharedMemory();
+  using Kernel = Decoder<kHeadSize, Cached, kWarps>;
   letNextKernelStart();
-  const AttentionWork work = parameters.plan->work()[blockIdx.y];
-  if (blockIdx.y >= parameters.plan->decodeCount) return;
-  Kernel(parameters, work, *reinterpret_cast<typename Kernel::Shared*>(memory)).run();
+  const int blocksPerPart = parameters.op.kvHeads * parameters.headTiles;
+  AttentionWork work = parameters.plan->work()[blockIdx.x / blocksPerPart];
+  for (int block = blockIdx.x; block < parameters.plan->decodeCount * blocksPerPart; block += gridDim.x) {
+    if (block != blockIdx.x) {
+      work = parameters.plan->work()[block / blocksPerPart];
+      __syncthreads();
+    }
+    Kernel(parameters, work, block % blocksPerPart, *reinterpret_cast<typename Kernel::Shared*>(memory)).run();
+  }
+  if (blockIdx.x < parameters.placeHolders) awaitEarlierKernels();
 }
 
 int headTilesOf(const AttentionOp& op) { return ceilDivide(widestGroup(op), kQueryTileRows); }
 
 }  // namespace
 
-int targetDecodeParts(const Context& context, const AttentionOp& op) {
-  return std::max(1, context.residentDecodeBlocks() / (op.kvHeads * headTilesOf(op)));
-}
+int decodeBlocksPerPart(const AttentionOp& op) { return op.kvHeads * headTilesOf(op); }
 
 Launch compileDecode(Context& context, const AttentionOp& op) {
   return withHeadType(op, [&]<int kHeadSize, typename Cached>() -> Launch {
-    using Kernel = Decoder<kHeadSize, Cached>;
-    const auto sharedBytes = [](int stages) {
-      return sizeof(typename Kernel::Shared) + kWarps * stages * Kernel::kStageBytes;
-    };
+    constexpr auto sharedBytes = Decoder<kHeadSize, Cached, kWideWarps>::sharedBytes;
     require(sharedBytes(2) <= context.sharedBytesPerBlock, "this card has too little shared memory for the head size");
     const int deepest = sharedBytes(3) <= std::min(kHalfSharedBytes, context.sharedBytesPerBlock) ? 3 : 2;
-    const int blocksPerPart = op.kvHeads * headTilesOf(op);
-    // A sequence is split only if each of its parts is at least three quarters of the target size.
-    const size_t splitParts = 2 * targetDecodeParts(context, op);
+    const int blocksPerPart = decodeBlocksPerPart(op);
+    const size_t splitParts = DecodeBudget{context.multiprocessors, blocksPerPart}.mostSplitParts();
     const Allocation parts = context.scratch(Scratch::attentionParts, splitParts * op.heads * sizeof(Mean<kHeadSize>));
     const Allocation arrivals =
         context.scratch(Scratch::attentionCounters, splitParts * blocksPerPart * sizeof(unsigned));
-    const auto kernel = context.load(decode<kHeadSize, Cached>);
+    const auto wide = context.load(decode<kHeadSize, Cached, kWideWarps>),
+               narrow = context.load(decode<kHeadSize, Cached, 1>);
     return [=, &context](const StepShape& shape) {
-      // With several waves of blocks, a third resident block hides more than a third stage.
-      const int stages = shape.decodeCount * blocksPerPart > 4 * context.residentDecodeBlocks() ? 2 : deepest;
-      context.launch(kernel, {dim3(blocksPerPart, shape.decodeCount), kThreads, sharedBytes(stages)},
+      const int blocks = shape.decodeCount * blocksPerPart, stages = shape.narrowDecode ? 2 : deepest;
+      Grid grid{dim3(blocks), kWideWarps * kWarp, sharedBytes(stages)};
+      if (shape.narrowDecode) {
+        grid = {dim3(blocks), kWarp, Decoder<kHeadSize, Cached, 1>::sharedBytes(stages)};
+      } else if (shape.decodedSequences * blocksPerPart <= context.multiprocessors &&
+                 grid.sharedBytes <= kHalfSharedBytes) {
+        grid = context.oneBlockEach(grid.threads);
+      }
+      context.launch(shape.narrowDecode ? narrow : wide, grid,
                      {op, context.step, context.plan, static_cast<float*>(parts.get()),
-                      static_cast<unsigned*>(arrivals.get()), stages, headTilesOf(op)});
+                      static_cast<unsigned*>(arrivals.get()), stages, headTilesOf(op), context.multiprocessors});
     };
   });
 }

@@ -52,7 +52,8 @@ class FlashWarp {
     const int lane = threadIdx.x % kWarp;
     queries += lane % 16 * Rows::kQueryPitch + lane / 16 * 16;
     keys += (lane % 8 + lane / 16 * 8) * Rows::kPitch + lane / 8 % 2 * 16;
-    for (auto& tile : tiles) memset(tile.scores, 0, sizeof(tile.scores));
+#pragma unroll
+    for (int i = 0; i < kTiles * kKeys / 2; i++) tiles[i / (kKeys / 2)].scores[i % (kKeys / 2) / 4][i % 4] = 0;
     constexpr int kSteps = kWidened ? 2 : 1;  // of 16 dimensions, in 32 bytes of a key
 #pragma unroll
     for (int byte = 0; byte < Rows::kRowBytes; byte += 32) {
@@ -80,7 +81,7 @@ class FlashWarp {
 
   __device__ void accumulate(const AttentionOp& op, uint32_t values) {
 #pragma unroll
-    for (auto& tile : tiles) tile.rescale(tile.exponentiate(op));
+    for (int tile = 0; tile < kTiles; tile++) tiles[tile].rescale(tiles[tile].exponentiate(op));
     const int lane = threadIdx.x % kWarp;
     values += lane % 16 * Rows::kPitch + lane / 16 * 16;
 #pragma unroll

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads)
     genericPrefill(const __grid_constant__ AttentionOp op, const Step* step, const AttentionWork* spans) {
   using S = Shape<kHeadSize, Cached>;
   using Rows = S::Rows;
-  extern __shared__ __align__(16) uint8_t memory[];
+  uint8_t* const memory = dynamicSharedMemory();
   letNextKernelStart();
   const typename S::Block block(op, spans[blockIdx.y], blockIdx.x);
   if (block.empty()) return;

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kConsumers = 2 * kWarpgroup;
 constexpr int kRows = 2 * kWarpgroupRows;  // of queries, and also of keys
-constexpr int kStages = 2;
+constexpr int kStages = 3;
 constexpr int kSlabColumns = kTileRowBytes / sizeof(bf16);
 constexpr int kSlabBytes = kRows * kTileRowBytes;
 
@@ -34,9 +34,9 @@ struct HeadTile {
   __device__ uint8_t* at(int row, int dimension) {
     return bytes + dimension / kSlabColumns * kSlabBytes + offsetInTile(row, dimension % kSlabColumns * sizeof(bf16));
   }
-  __device__ uint64_t operand(int firstRow, int dimension) {
-    return describeOperand(sharedAddress(bytes) + firstRow * kTileRowBytes) +
-           (dimension / kSlabColumns * kSlabBytes + dimension % kSlabColumns * sizeof(bf16)) / 16;
+  __device__ Operand operand(int firstRow, int dimension) {
+    return Operand(sharedAddress(bytes) + firstRow * kTileRowBytes) +
+           (dimension / kSlabColumns * kSlabBytes + dimension % kSlabColumns * sizeof(bf16));
   }
 };
 
@@ -45,7 +45,7 @@ struct Handover {
 
   __device__ void acquire(int parity) {
     full.wait(parity);
-    exposeToProducts();
+    exposeToAsyncUnits();
   }
   __device__ void release() {
     if (threadIdx.x % kWarp == 0) empty.arrive();
@@ -70,61 +70,75 @@ __device__ void forEachBlock(const Parameters& parameters, Visit visit) {
   }
 }
 
-// Each warp gathers 32 rows. Lane l passes where its row starts, in units of `rowElements`, or kAbsentRow.
-template <int kHeadSize, typename Stored>
-__device__ void gather(HeadTile<kHeadSize>& tile, Handover& handover, int parity, const Stored* source, uint32_t laneRow,
-                       int rowElements) {
-  constexpr int kChunkColumns = kChunkBytes / sizeof(Stored), kChunks = kHeadSize / kChunkColumns;
-  const int lane = threadIdx.x % kWarp, firstRow = threadIdx.x % kWarpgroup - lane;
-  const int dimension = lane % kChunks * kChunkColumns;
-  const auto rowOf = [&](int turn) { return (turn * kWarp + lane) / kChunks; };
-  const auto sourceOf = [&](int turn) -> const Stored* {
-    const uint32_t row = __shfl_sync(kAllLanes, laneRow, rowOf(turn));
-    return row == kAbsentRow ? nullptr : source + size_t(row) * rowElements + dimension;
-  };
-  if constexpr (sizeof(Stored) == 2) {
-    handover.empty.wait(parity ^ 1);
+// Each warp of the producer gathers 32 rows of a tile, in turns of four. A lane moves eight dimensions of each slab.
+template <typename Stored>
+struct RowSources {
+  static constexpr int kTurns = 8;
+  const Stored* rows[kTurns];
+
+  // Lane l passes where row l of the warp starts, in units of `unit` elements.
+  __device__ RowSources(const Stored* base, uint32_t laneRow, uint32_t unit) {
 #pragma unroll
-    for (int turn = 0; turn < kChunks; turn++) {
-      const Stored* chunk = sourceOf(turn);
-      copyOrZero(sharedAddress(tile.at(firstRow + rowOf(turn), dimension)), chunk ? chunk : source, chunk);
+    for (int turn = 0; turn < kTurns; turn++) {
+      rows[turn] = base + threadIdx.x % 8 * 8 +
+                   size_t{unit} * __shfl_sync(kAllLanes, laneRow, 4 * turn + threadIdx.x % kWarp / 8);
     }
-    handover.full.arriveWhenCopiesLand();
-  } else {
-    Run<uint32_t, 4> codes[kChunks] = {};
-#pragma unroll
-    for (int turn = 0; turn < kChunks; turn++) {
-      if (const Stored* chunk = sourceOf(turn)) codes[turn] = loadRun<4>(reinterpret_cast<const uint32_t*>(chunk));
-    }
-    handover.empty.wait(parity ^ 1);
-#pragma unroll
-    for (int i = 0; i < 2 * kChunks; i++) {
-      const uint32_t low = codes[i / 2][i % 2 * 2], high = codes[i / 2][i % 2 * 2 + 1];
-      *reinterpret_cast<uint4*>(tile.at(firstRow + rowOf(i / 2), dimension + i % 2 * 8)) = {
-          unshrink(widenPair<0, 1>(low)), unshrink(widenPair<2, 3>(low)), unshrink(widenPair<0, 1>(high)),
-          unshrink(widenPair<2, 3>(high))};
-    }
-    exposeToProducts();
-    handover.full.arrive();
   }
-}
+
+  template <int kHeadSize>
+  __device__ void gather(int offset, HeadTile<kHeadSize>& tile, Handover& handover, int parity) const {
+    constexpr int kSlabs = kHeadSize / kSlabColumns, kMoves = kTurns * kSlabs;
+    const int firstRow = threadIdx.x % kWarpgroup / kWarp * kWarp + threadIdx.x % kWarp / 8;
+    uint8_t* const firstTargets[] = {tile.at(firstRow, threadIdx.x % 8 * 8),
+                                     tile.at(firstRow + 4, threadIdx.x % 8 * 8)};
+    const auto sourceOf = [&](int move) { return rows[move / kSlabs] + offset + move % kSlabs * kSlabColumns; };
+    const auto targetOf = [&](int move) {
+      return firstTargets[move / kSlabs % 2] + move / kSlabs / 2 * 8 * kTileRowBytes + move % kSlabs * kSlabBytes;
+    };
+    if constexpr (sizeof(Stored) == 2) {
+      handover.empty.wait(parity ^ 1);
+#pragma unroll
+      for (int move = 0; move < kMoves; move++) copyOrZero(sharedAddress(targetOf(move)), sourceOf(move));
+      handover.full.arriveWhenCopiesLand();
+    } else {
+      uint2 codes[kMoves];
+#pragma unroll
+      for (int move = 0; move < kMoves; move++) codes[move] = *reinterpret_cast<const uint2*>(sourceOf(move));
+      handover.empty.wait(parity ^ 1);
+#pragma unroll
+      for (int move = 0; move < kMoves; move++) {
+        const auto [low, high] = codes[move];
+        *reinterpret_cast<uint4*>(targetOf(move)) = {unshrink(widenPair<0, 1>(low)), unshrink(widenPair<2, 3>(low)),
+                                                     unshrink(widenPair<0, 1>(high)), unshrink(widenPair<2, 3>(high))};
+      }
+      exposeToAsyncUnits();
+      handover.full.arrive();
+    }
+  }
+};
 
 template <int kHeadSize, typename Cached>
 __device__ void produce(const Parameters& parameters, Shared<kHeadSize>& shared) {
   const AttentionOp& op = parameters.op;
-  const auto* keys = static_cast<const Cached*>(op.cache.data);
+  const auto* cache = static_cast<const Cached*>(op.cache.data);
   const bf16* queries = op.qkv.row<bf16>(0);
-  const int myRow = threadIdx.x % kWarpgroup;
+  const int myRow = threadIdx.x % kWarpgroup, valueOffset = op.blockSize * kHeadSize;
   RingCursor cursor, queryCursor;
   forEachBlock(parameters, [&](const Block& block) {
-    uint32_t nextRow = block.cacheRowOf(*parameters.step, block.firstKey() + myRow);
-    gather(shared.queries, shared.query, queryCursor.parity, queries, (block.query(myRow) - queries) / 8, 8);
-    queryCursor.advance(1);
+    uint32_t row = block.cacheRowOf(*parameters.step, block.firstKey() + myRow);
+    const bf16* query = block.query(myRow);
+    for (int dimension = 0; dimension < kHeadSize; dimension += kSlabColumns) prefetchToL2(query + dimension);
+    if (sizeof(Cached) == 1) prefetchToL2(cache + size_t{row} * kHeadSize + valueOffset);
     for (int key = block.firstKey(); key <= block.lastKey(); key += kRows, cursor.advance(kStages)) {
-      const uint32_t row = nextRow;
-      nextRow = block.cacheRowOf(*parameters.step, key + kRows + myRow);
-      gather(shared.keys[cursor.stage], shared.key[cursor.stage], cursor.parity, keys, row, kHeadSize);
-      gather(shared.values[cursor.stage], shared.value[cursor.stage], cursor.parity, keys + op.blockSize * kHeadSize, row, kHeadSize);
+      const uint32_t nextRow = block.cacheRowOf(*parameters.step, key + kRows + myRow);
+      RowSources(cache, row, kHeadSize).gather(0, shared.keys[cursor.stage], shared.key[cursor.stage], cursor.parity);
+      if (key == block.firstKey()) {
+        RowSources(queries, (query - queries) / 8, 8).gather(0, shared.queries, shared.query, queryCursor.parity);
+        queryCursor.advance(1);
+      }
+      RowSources(cache, row, kHeadSize)
+          .gather(valueOffset, shared.values[cursor.stage], shared.value[cursor.stage], cursor.parity);
+      row = nextRow;
     }
   });
   awaitAllCopies();
@@ -133,20 +147,18 @@ __device__ void produce(const Parameters& parameters, Shared<kHeadSize>& shared)
 // Each turn starts the scores of some keys together with the sums over the keys before them.
 template <int kHeadSize>
 __device__ void consume(const Parameters& parameters, Shared<kHeadSize>& shared) {
-  const int group = threadIdx.x / kWarpgroup, warpRow = threadIdx.x / kWarp * kQueryTileRows;
-  const auto takeTurn = [&] { syncThreads(1 + group, kConsumers); };
-  const auto passTurn = [&] { arriveAt(2 - group, kConsumers); };
-  if (group == 1) passTurn();
+  const int group = uniform(threadIdx.x / kWarpgroup), warpRow = threadIdx.x / kWarp * kQueryTileRows;
+  const Turns turns(group);
   RingCursor keyCursor, valueCursor, queryCursor;
   forEachBlock(parameters, [&](const Block& block) {
     Softmax<kHeadSize, kRows, false> softmax;
-    auto& scores = reinterpret_cast<float(&)[kRows / 2]>(softmax.scores);
-    auto& sums = reinterpret_cast<float(&)[kHeadSize / 2]>(softmax.sums);
+    auto& scores = softmax.scores;
+    auto& sums = softmax.sums;
     uint32_t weights[kRows / 16][4];
 
     const auto startScores = [&] {
       shared.key[keyCursor.stage].acquire(keyCursor.parity);
-      takeTurn();
+      turns.take();
       beginProducts();
 #pragma unroll
       for (int dimension = 0; dimension < kHeadSize; dimension += 16) {
@@ -169,13 +181,15 @@ __device__ void consume(const Parameters& parameters, Shared<kHeadSize>& shared)
     };
     const auto startSums = [&] {
       shared.value[valueCursor.stage].acquire(valueCursor.parity);
-      const uint64_t values = describeTransposedOperand(sharedAddress(&shared.values[valueCursor.stage]), kSlabBytes);
+      const Operand values(sharedAddress(&shared.values[valueCursor.stage]), kSlabBytes);
       beginProducts();
 #pragma unroll
-      for (int key = 0; key < kRows; key += 16) multiplyAddAsync(sums, weights[key / 16], values + key * kTileRowBytes / 16);
+      for (int key = 0; key < kRows; key += 16) multiplyAddAsync(sums, weights[key / 16], values + key * kTileRowBytes);
       commitProducts();
     };
     const auto endSums = [&] {
+      // Passes at once. The assembler keeps the softmax ahead of a loop, but would move it behind the wait.
+      shared.value[valueCursor.stage].full.wait(valueCursor.parity);
       awaitProducts<0>();
       pin(sums);
       shared.value[valueCursor.stage].release();
@@ -185,7 +199,7 @@ __device__ void consume(const Parameters& parameters, Shared<kHeadSize>& shared)
     shared.query.acquire(queryCursor.parity);
     queryCursor.advance(1);
     startScores();
-    passTurn();
+    turns.pass();
     awaitProducts<0>();
     endScores(block.firstKey());
     packWeights();
@@ -193,7 +207,7 @@ __device__ void consume(const Parameters& parameters, Shared<kHeadSize>& shared)
     for (int key = block.firstKey() + kRows; key <= block.lastKey(); key += kRows) {
       startScores();
       startSums();
-      passTurn();
+      turns.pass();
       awaitProducts<1>();
       const float2 decay = endScores(key);
       pin(scores);
@@ -206,14 +220,14 @@ __device__ void consume(const Parameters& parameters, Shared<kHeadSize>& shared)
     endSums();
     block.write(softmax, warpRow);
   });
-  if (group == 0) takeTurn();
 }
 
 template <int kHeadSize, typename Cached>
-__global__ void __launch_bounds__(kConsumers + kWarpgroup, 1) warpgroupPrefill(const __grid_constant__ Parameters parameters) {
+__global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
+    warpgroupPrefill(const __grid_constant__ Parameters parameters) {
 #if __CUDA_ARCH__ == 900
-  extern __shared__ __align__(1024) uint8_t memory[];
-  auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(memory);
+
+  auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(dynamicSharedMemory());
   if (threadIdx.x < 1 + 2 * kStages) {
     Handover& handover = (&shared.query)[threadIdx.x];
     handover.full.initialize(kWarpgroup);
@@ -222,7 +236,7 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1) warpgroupPrefill(c
   __syncthreads();
   letNextKernelStart();
   awaitEarlierKernels();
-  if (threadIdx.x >= kConsumers) {
+  if (uniform(threadIdx.x / kWarpgroup) == 2) {
     shrinkRegisters<72>();
     produce<kHeadSize, Cached>(parameters, shared);
   } else {
@@ -239,12 +253,13 @@ Launch compileWarpgroupPrefill(Context& context, const AttentionOp& op) {
     if constexpr (kHeadSize != 64 && kHeadSize != 128) {
       return nullptr;
     } else {
-      if (getenv("TUNE_GENERIC_PREFILL")) return nullptr;  // TUNING
       const auto kernel = context.load(warpgroupPrefill<kHeadSize, Cached>);
       return [=, &context](const StepShape& shape) {
         const int perSpan = Block::countPerSpan(op), count = perSpan * shape.prefillCount;
-        context.launch(kernel, {dim3(std::min(count, context.multiprocessors)), kConsumers + kWarpgroup, sizeof(Shared<kHeadSize>)},
-                       {op, context.step, context.plan->work() + shape.decodeCount, perSpan, count});
+        context.launch(
+            kernel,
+            {dim3(std::min(count, context.multiprocessors)), kConsumers + kWarpgroup, sizeof(Shared<kHeadSize>)},
+            {op, context.step, context.plan->work() + shape.decodeCount, perSpan, count});
       };
     }
   });

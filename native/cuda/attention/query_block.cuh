@@ -30,9 +30,10 @@ class QueryBlock {
   __device__ int firstKey() const { return op_.firstKeySeenFrom(firstPosition_) / kKeys * kKeys; }
   __device__ int lastKey() const { return lastPosition_; }
 
+  // Keys past the last repeat it: the mask hides them, but would not hide an unwritten NaN among the values.
   __device__ uint32_t cacheRowOf(const Step& step, int key) const {
-    return key > lastPosition_ ? kAbsentRow
-                               : keyRowOf(op_, step.at(span_.blocks)[blockIndexOf(op_, key)], kvHead_, key);
+    key = min(key, lastPosition_);
+    return keyRowOf(op_, step.at(span_.blocks)[blockIndexOf(op_, key)], kvHead_, key);
   }
 
   // Rows past the end repeat the last one.

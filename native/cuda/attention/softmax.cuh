@@ -28,14 +28,13 @@ class Softmax {
 
   // Turns scores into weights, and returns what each row's earlier sums must be rescaled by.
   __device__ float2 exponentiate(const AttentionOp& op) {
-    constexpr float kLog2E = 1.4426950408889634f;
     const float factor = op.scale * op.keyScale * (kLog2E * (kWidened ? kWidenedShrink / kPartnerBoost : 1));
     return {exponentiate(0, factor), exponentiate(1, factor)};
   }
 
   __device__ void rescale(float2 decay) {
 #pragma unroll
-    for (auto& run : sums) run[0] *= decay.x, run[1] *= decay.x, run[2] *= decay.y, run[3] *= decay.y;
+    for (int i = 0; i < kHeadSize / 2; i++) sums[i / 4][i % 4] *= i % 4 < 2 ? decay.x : decay.y;
   }
 
   // The weights of 16 keys, as the left operand of a product.
@@ -73,7 +72,7 @@ class Softmax {
   __device__ float exponentiate(int half, float factor) {
     float largest = -INFINITY;
 #pragma unroll
-    for (auto& run : scores) largest = fmaxf(largest, fmaxf(run[2 * half], run[2 * half + 1]));
+    for (int i = 0; i < kKeys / 4; i++) largest = fmaxf(largest, scores[i / 2][2 * half + i % 2]);
     largest = fmaxf(largest_[half], reduceLanes<4>(largest, Largest{}) * factor);
     const float decay = fastExp2(largest_[half] - largest);
     largest_[half] = largest;

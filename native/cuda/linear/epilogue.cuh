@@ -6,87 +6,92 @@
 
 namespace octavo::cuda {
 
-template <int N>
-__device__ void activate(Activation activation, Run<float, N>& values) {
-  const auto each = [&](auto function) {
-#pragma unroll
-    for (int i = 0; i < N; i++) values[i] = function(values[i]);
-  };
-  const auto timesSigmoid = [](float x, float of) { return __fdividef(x, 1 + __expf(-of)); };
-  if (activation == Activation::silu) {
-    each([&](float x) { return timesSigmoid(x, x); });
-  } else if (activation == Activation::geluTanh) {
-    each([&](float x) { return timesSigmoid(x, 1.5957691216f * (x + 0.044715f * x * x * x)); });
-  } else if (activation == Activation::gelu) {
-    each([](float x) { return 0.5f * x * (1 + erff(0.7071067812f * x)); });
-  } else if (activation == Activation::relu) {
-    each([](float x) { return x < 0 ? 0 : x; });
+// A thread finishes two weight rows, kRowGroup apart in one tile, so a gate meets its up row.
+//
+// It works on N tokens at once, as sums[token / 2][2 · half + token % 2], which is how tensor cores leave them.
+// Each option is a straight pass of its own: the few warps of a GEMM cannot hide a branch for every value.
+class Epilogue {
+ public:
+  __device__ Epilogue(const LinearOp& op, int weightRow) : weightRow_(weightRow) {
+    if (weightRow >= op.weight.rows) return;
+    const auto pairOf = [&](const Tensor& vector) {
+      return float2{vector.row<float>(0)[weightRow], vector.row<float>(0)[weightRow + kRowGroup]};
+    };
+    if (op.scales.granularity == WeightScales::row) scales_ = pairOf(op.scales.values);
+    if (op.bias) biases_ = pairOf(op.bias);
   }
-}
 
-// A thread finishes two runs of N weight rows, kRowGroup apart in one tile, so a gate meets its up row.
-template <int N>
-struct Epilogue {
-  using Halves = Run<float, N>[2];
-  struct Residual {
-    Run<bf16, N> halves[2];
-  };
-
-  int channel;
-  Halves scales, biases;
-
-  __device__ Epilogue(const LinearOp& op, int firstChannel) : channel(firstChannel) {
+  // Everything before the gain. When gated, only the first half of each run is left meaningful.
+  template <int kRuns, int kRunLength>
+  __device__ void apply(const LinearOp& op, bool gated, float (&sums)[kRuns][kRunLength], float scale) const {
+    constexpr int kTokensPerRun = kRunLength / 2;
+    const auto eachToken = [&](auto visit) {
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      for (int i = 0; i < N; i++) scales[half][i] = 1, biases[half][i] = 0;
-      if (channel >= op.weight.rows) continue;
-      const int first = channel + half * kRowGroup;
-      if (op.scales.granularity == WeightScales::row) scales[half] = loadRun<N>(op.scales.values.row<float>(0) + first);
-      if (op.bias) biases[half] = loadRun<N>(op.bias.row<float>(0) + first);
+      for (int i = 0; i < kRuns * kTokensPerRun; i++) {
+        visit(sums[i / kTokensPerRun][i % kTokensPerRun], sums[i / kTokensPerRun][i % kTokensPerRun + kTokensPerRun]);
+      }
+    };
+    const float2 scales{scales_.x * scale, scales_.y * scale};
+    eachToken(
+        [&](float& low, float& high) { low = fmaf(low, scales.x, biases_.x), high = fmaf(high, scales.y, biases_.y); });
+    const auto activate = [&](auto function) {
+      if (gated) {
+        eachToken([&](float& gate, float up) { gate = function(gate) * up; });
+      } else {
+        eachToken([&](float& low, float& high) { low = function(low), high = function(high); });
+      }
+    };
+    if (op.activation == Activation::none) {
+      activate([](float x) { return x; });
+    } else if (op.activation == Activation::silu) {
+      activate([](float x) { return timesSigmoid(x, x); });
+    } else if (op.activation == Activation::geluTanh) {
+      activate([](float x) { return timesSigmoid(x, x * (1.5957691216f + 0.0713548163f * x * x)); });
+    } else if (op.activation == Activation::gelu) {
+      activate([](float x) { return fmaxf(x, 0) - fabsf(x) * normalTail(fabsf(x)); });
+    } else {
+      activate([](float x) { return x < 0 ? 0 : x; });
     }
   }
 
-  __device__ int column(const LinearOp& op) const {
-    return op.gated ? channel / kTileRows * kRowGroup + channel % kRowGroup : channel;
-  }
-
   // Apart from `store`, so that a kernel can ask early.
-  __device__ Residual loadResidual(const LinearOp& op, int row) const {
-    Residual residual{};
-    if (op.residual && channel < op.weight.rows) {
-      const bf16* source = op.residual.row<bf16>(row) + column(op);
-      residual.halves[0] = loadRun<N>(source);
-      if (!op.gated) residual.halves[1] = loadRun<N>(source + kRowGroup);
+  __device__ Run<bf16, 2> loadResidual(const LinearOp& op, int token) const {
+    Run<bf16, 2> residual{};
+    if (op.residual && weightRow_ < op.weight.rows) {
+      const bf16* source = op.residual.row<bf16>(token) + column(op);
+      residual[0] = source[0], residual[1] = source[op.gated ? 0 : kRowGroup];
     }
     return residual;
   }
 
-  // `outputFactor` is 1 / op.outputScale.
-  __device__ void store(const LinearOp& op, int row, Halves& sums, float rowScale, const Residual& residual,
+  // One token's values, straight to memory. `outputFactor` is 1 / op.outputScale.
+  __device__ void store(const LinearOp& op, int token, float low, float high, Run<bf16, 2> residual,
                         float outputFactor) const {
-    if (channel >= op.weight.rows) return;
-#pragma unroll
-    for (int i = 0; i < 2 * N; i++) {
-      float& sum = sums[i / N][i % N];
-      sum = fmaf(sum * rowScale, scales[i / N][i % N], biases[i / N][i % N]);
-    }
-    const auto storeHalf = [&](int half) {
-#pragma unroll
-      for (int i = 0; i < N; i++) {
-        sums[half][i] = fmaf(op.gain, sums[half][i], static_cast<float>(residual.halves[half][i])) * outputFactor;
-      }
-      storeRun(op.output, row, column(op) + half * kRowGroup, sums[half]);
+    if (weightRow_ >= op.weight.rows) return;
+    const auto finished = [&](float value, int half) {
+      return Run<float, 1>{fmaf(op.gain, value, static_cast<float>(residual[half])) * outputFactor};
     };
-    activate(op.activation, sums[0]);
-    if (op.gated) {
-#pragma unroll
-      for (int i = 0; i < N; i++) sums[0][i] *= sums[1][i];
-    } else {
-      activate(op.activation, sums[1]);
-      storeHalf(1);
-    }
-    storeHalf(0);
+    storeRun(op.output, token, column(op), finished(low, 0));
+    if (!op.gated) storeRun(op.output, token, column(op) + kRowGroup, finished(high, 1));
   }
+
+  __device__ int column(const LinearOp& op) const {
+    return op.gated ? weightRow_ / kTileRows * kRowGroup + weightRow_ % kRowGroup : weightRow_;
+  }
+
+ private:
+  __device__ static float timesSigmoid(float x, float of) { return x * fastReciprocal(1 + fastExp2(-kLog2E * of)); }
+
+  // Abramowitz and Stegun 26.2.17: within 1e-7, at a third of erff's instructions.
+  __device__ static float normalTail(float x) {
+    const float t = fastReciprocal(1 + 0.2316419f * x);
+    const float series =
+        t * (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+    return 0.3989422804f * series * fastExp2(-0.5f * kLog2E * x * x);
+  }
+
+  int weightRow_;
+  float2 scales_{1, 1}, biases_{0, 0};
 };
 
 }  // namespace octavo::cuda

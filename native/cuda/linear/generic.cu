@@ -78,13 +78,15 @@ __global__ void __launch_bounds__(kThreads) genericGemm(const __grid_constant__ 
     }
   }
 
-  const Epilogue<1> epilogue(op, myTile * kTileRows + lane / 4);
+  const Epilogue epilogue(op, myTile * kTileRows + lane / 4);
+  epilogue.apply(op, op.gated, sums, 1);
   const float outputFactor = 1 / op.outputScale;
 #pragma unroll
   for (int i = 0; i < 2 * kTokenTiles; i++) {
     const int token = firstToken + i / 2 * 8 + lane % 4 * 2 + i % 2;
-    Epilogue<1>::Halves pair = {{sums[i / 2][i % 2]}, {sums[i / 2][i % 2 + 2]}};
-    if (token < rows) epilogue.store(op, token, pair, 1, epilogue.loadResidual(op, token), outputFactor);
+    if (token >= rows) continue;
+    const float* run = sums[i / 2] + i % 2;
+    epilogue.store(op, token, run[0], run[2], epilogue.loadResidual(op, token), outputFactor);
   }
 }
 

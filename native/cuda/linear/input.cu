@@ -1,4 +1,4 @@
-// Normalises and quantises a linear's input in one pass: a block a row, with the row in registers.
+// Normalises and quantises a linear's input in one pass. A block holds a row in registers, and takes row after row.
 #include "cuda/linear/kernels.h"
 #include "cuda/reduce.cuh"
 
@@ -6,90 +6,136 @@ namespace octavo::cuda {
 namespace {
 
 constexpr int kRun = 8;
-constexpr int kRunsPerThread = 4;
 constexpr int kMaxThreads = 1024;
 
-using RowShare = Run<float, kRun>[kRunsPerThread];
+using Values = Run<float, kRun>;
 
 __device__ int columnOf(int run) { return (run * blockDim.x + threadIdx.x) * kRun; }
 
-__device__ void normalize(const Norm& norm, int columns, RowShare& values) {
+template <int kRuns>
+__device__ void normalize(const Norm& norm, int columns, Values (&values)[kRuns]) {
   const auto meanOf = [&](auto term) {
     float sum = 0;
 #pragma unroll
-    for (int run = 0; run < kRunsPerThread; run++) {
+    for (int run = 0; run < kRuns; run++) {
       if (columnOf(run) >= columns) continue;
       for (int i = 0; i < kRun; i++) sum += term(values[run][i]);
     }
-    return reduceBlock(sum, Sum{}) / columns;
+    return __fdividef(reduceBlock(sum, Sum{}), columns);
   };
   const float mean = norm.kind == Norm::layer ? meanOf([](float x) { return x; }) : 0;
   const float factor = rsqrtf(meanOf([&](float x) { return (x - mean) * (x - mean); }) + norm.epsilon);
 #pragma unroll
-  for (int run = 0; run < kRunsPerThread; run++) {
-    if (columnOf(run) >= columns) continue;
-    const auto weights = loadRun<kRun>(norm.weight.row<float>(0) + columnOf(run));
-    const auto biases = norm.bias ? loadRun<kRun>(norm.bias.row<float>(0) + columnOf(run)) : Run<float, kRun>{};
-    for (int i = 0; i < kRun; i++) values[run][i] = (values[run][i] - mean) * factor * weights[i] + biases[i];
-  }
+  for (int i = 0; i < kRuns * kRun; i++) values[i / kRun][i % kRun] = (values[i / kRun][i % kRun] - mean) * factor;
 }
 
-__device__ float magnitudeOf(const Run<float, kRun>& values) {
+__device__ float magnitudeOf(const Values& values) {
   float largest = kSmallestInputMagnitude;
   for (int i = 0; i < kRun; i++) largest = fmaxf(largest, fabsf(values[i]));
   return largest;
 }
 
-__global__ void __launch_bounds__(kMaxThreads)
-    prepareInput(Tensor input, Norm norm, InputQuantization quantize, Tensor prepared, InputScales scales) {
+struct Parameters {
+  Tensor input;
+  Norm norm;
+  InputQuantization quantize;
+  Tensor prepared;
+  InputScales scales;
+  int rows;
+};
+
+template <int kRuns>
+__device__ void quantizeAndStore(const Parameters& parameters, int row, Values (&values)[kRuns]) {
+  const auto granularity = parameters.quantize.granularity;
+  float scale = granularity == InputQuantization::fixed ? parameters.quantize.scale : 1;
+  if (granularity == InputQuantization::token) {
+    float largest = 0;
+#pragma unroll
+    for (int run = 0; run < kRuns; run++) largest = fmaxf(largest, magnitudeOf(values[run]));
+    scale = reduceBlock(largest, Largest{}) * (1 / kFp8Max);
+    if (threadIdx.x == 0) parameters.scales[row] = scale;
+  }
+  const float factor = fastReciprocal(scale);
+#pragma unroll
+  for (int run = 0; run < kRuns; run++) {
+    for (int i = 0; i < kRun; i++) values[run][i] *= factor;
+    if (columnOf(run) < parameters.prepared.columns) storeRun(parameters.prepared, row, columnOf(run), values[run]);
+  }
+}
+
+template <int kRuns, bool kNormalizes>
+__global__ void __launch_bounds__(kMaxThreads) prepareInput(const __grid_constant__ Parameters parameters) {
   letNextKernelStart();
-  const int row = blockIdx.x, columns = prepared.columns;
-  if (norm.kind != Norm::none && row == 0) {
-    for (int column = columnOf(0); column < columns; column += blockDim.x * kRun) {
-      prefetchToL2(norm.weight.row<float>(0) + column);
+  const Norm& norm = parameters.norm;
+  const int columns = parameters.prepared.columns;
+  Values weights[kRuns] = {}, biases[kRuns] = {};
+  Run<uint32_t, kRun / 2> next[kRuns] = {};
+  const auto eachRun = [&](auto visit) {
+#pragma unroll
+    for (int run = 0; run < kRuns; run++) {
+      if (columnOf(run) < columns) visit(run, columnOf(run));
     }
+  };
+  const auto request = [&](int row) {
+    if (row >= parameters.rows) return;
+    eachRun([&](int run, int column) {
+      next[run] = loadRun<kRun / 2>(reinterpret_cast<const uint32_t*>(parameters.input.row<bf16>(row) + column));
+    });
+  };
+  if constexpr (kNormalizes) {
+    eachRun([&](int run, int column) {
+      weights[run] = loadRun<kRun>(norm.weight.row<float>(0) + column);
+      if (norm.bias) biases[run] = loadRun<kRun>(norm.bias.row<float>(0) + column);
+    });
   }
   awaitEarlierKernels();
 
-  Run<bf16, kRun> stored[kRunsPerThread] = {};
+  request(blockIdx.x);
+  for (int row = blockIdx.x; row < parameters.rows; row += gridDim.x) {
+    Values values[kRuns];
 #pragma unroll
-  for (int run = 0; run < kRunsPerThread; run++) {
-    if (columnOf(run) < columns) stored[run] = loadRun<kRun>(input.row<bf16>(row) + columnOf(run));
-  }
-  RowShare values;
-#pragma unroll
-  for (int i = 0; i < kRunsPerThread * kRun; i++) values[i / kRun][i % kRun] = stored[i / kRun][i % kRun];
-  if (norm.kind != Norm::none) normalize(norm, columns, values);
-
-  float scale = quantize.granularity == InputQuantization::fixed ? quantize.scale : 1;
-  if (quantize.granularity == InputQuantization::token) {
-    float largest = 0;
-#pragma unroll
-    for (int run = 0; run < kRunsPerThread; run++) largest = fmaxf(largest, magnitudeOf(values[run]));
-    scale = reduceBlock(largest, Largest{}) / kFp8Max;
-    if (threadIdx.x == 0) scales.row<float>(0)[row] = scale;
-  }
-#pragma unroll
-  for (int run = 0; run < kRunsPerThread; run++) {
-    const int column = columnOf(run);
-    if (quantize.granularity == InputQuantization::group) {
-      scale = reduceLanes<kScaleColumns / kRun>(magnitudeOf(values[run]), Largest{}) / kFp8Max;
-      if (column < columns && column % kScaleColumns == 0) scales.row<float>(column / kScaleColumns)[row] = scale;
+    for (int i = 0; i < kRuns * kRun; i += 2) {
+      const float2 pair = unpackPair(next[i / kRun][i % kRun / 2]);
+      values[i / kRun][i % kRun] = pair.x, values[i / kRun][i % kRun + 1] = pair.y;
     }
-    const float factor = 1 / scale;
-    for (int i = 0; i < kRun; i++) values[run][i] *= factor;
-    if (column < columns) storeRun(prepared, row, column, values[run]);
+    request(row + gridDim.x);
+    if (const int later = row + 3 * gridDim.x; later < parameters.rows) {
+      eachRun([&](int, int column) { prefetchToL2(parameters.input.row<bf16>(later) + column); });
+    }
+    if constexpr (kNormalizes) {
+      normalize(norm, columns, values);
+#pragma unroll
+      for (int i = 0; i < kRuns * kRun; i++) {
+        float& value = values[i / kRun][i % kRun];
+        value = fmaf(value, weights[i / kRun][i % kRun], biases[i / kRun][i % kRun]);
+      }
+    }
+    quantizeAndStore(parameters, row, values);
   }
+}
+
+template <int kRuns>
+auto kernelFor(const Norm& norm) {
+  return norm.kind == Norm::none ? prepareInput<kRuns, false> : prepareInput<kRuns, true>;
 }
 
 }  // namespace
 
 RowLaunch compileInputPreparation(Context& context, const LinearOp& op, const Tensor& prepared, InputScales scales) {
-  const int threads = roundUp(ceilDivide(prepared.columns, kRun * kRunsPerThread), kWarp);
-  require(threads <= kMaxThreads, "a rank's share of a linear can have at most 32768 inputs: use more ranks");
-  context.load(prepareInput);
-  return [&context, op, prepared, scales, threads](int rows) {
-    context.launch(prepareInput, {dim3(rows), threads}, op.input, op.norm, op.quantize, prepared, scales);
+  const int chunks = prepared.columns / kRun;
+  require(chunks <= 4 * kMaxThreads, "a rank's share of a linear can have at most 32768 inputs: use more ranks");
+  // A norm's weights and biases take registers too, so it spreads over more threads.
+  const int threadsAimedAt = op.norm.kind == Norm::none ? kMaxThreads / 2 : kMaxThreads;
+  const int runs = chunks <= threadsAimedAt ? 1 : chunks <= 2 * threadsAimedAt ? 2 : 4;
+  const auto kernel = context.load(runs == 1   ? kernelFor<1>(op.norm)
+                                   : runs == 2 ? kernelFor<2>(op.norm)
+                                               : kernelFor<4>(op.norm));
+  const int threads = roundUp(ceilDivide(chunks, runs), kWarp);
+  int residentBlocks;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&residentBlocks, kernel, threads, 0), "sizing a kernel");
+  return [=, &context](int rows) {
+    context.launch(kernel, {dim3(std::min(rows, residentBlocks * context.multiprocessors)), threads},
+                   {op.input, op.norm, op.quantize, prepared, scales, rows});
   };
 }
 

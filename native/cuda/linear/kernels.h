@@ -7,15 +7,15 @@ namespace octavo::cuda {
 
 using RowLaunch = std::function<void(int rows)>;
 
-// Dynamic scales of a quantised input: [1, rows] by token, or [groups, rows] by group. Otherwise absent.
-// Rows are padded to kInputScalePadding, so that a kernel can copy a whole tile's worth.
-using InputScales = Tensor;
+// The scale of each token of a dynamically quantised input; null otherwise. kInputScalePadding spare floats
+// follow, so that a kernel can copy a whole tile's worth.
+using InputScales = float*;
 constexpr int kInputScalePadding = 256;
 
 // Applies the op's norm and quantisation to its input, giving `prepared`.
 RowLaunch compileInputPreparation(Context& context, const LinearOp& op, const Tensor& prepared, InputScales scales);
 
-// Up to kStreamedRows rows of bf16. It can apply an RMS norm of up to this width by itself.
+// Up to kStreamedRows rows of bf16. It can apply a norm of up to this width by itself.
 RowLaunch compileStreamedGemm(Context& context, const LinearOp& op);
 constexpr int kWidestStreamedNorm = 8192;
 

@@ -14,19 +14,15 @@ PreparedLinear prepareInput(Context& context, const LinearOp& op) {
   const auto granularity = op.quantize.granularity;
   const int columns = op.weight.columns;
   Tensor input{nullptr, granularity == InputQuantization::none ? DType::bf16 : DType::f8, op.input.rows, columns,
-               roundUp(columns, kScaleColumns)};
+               roundUp(columns, 128)};
   const Allocation inputMemory =
       context.scratch(Scratch::linearInput, size_t(input.rows) * input.stride * bytesOf(input.dtype));
   input.data = inputMemory.get();
 
-  InputScales scales;
-  Allocation scaleMemory;
-  if (granularity == InputQuantization::token || granularity == InputQuantization::group) {
-    scales.rows = granularity == InputQuantization::group ? ceilDivide(columns, kScaleColumns) : 1;
-    scales.columns = scales.stride = roundUp(input.rows, kInputScalePadding);
-    scaleMemory = context.scratch(Scratch::linearInputScales, size_t(scales.rows) * scales.stride * sizeof(float));
-    scales.data = scaleMemory.get();
-  }
+  const size_t scaleBytes = (input.rows + kInputScalePadding) * sizeof(float);
+  const Allocation scaleMemory =
+      granularity == InputQuantization::token ? context.scratch(Scratch::linearInputScales, scaleBytes) : nullptr;
+  const auto scales = static_cast<InputScales>(scaleMemory.get());
 
   LinearOp prepared = op;
   prepared.input = input;
@@ -41,7 +37,7 @@ RowLaunch inSequence(RowLaunch first, RowLaunch second) {
 }
 
 RowLaunch compileFewRows(Context& context, const LinearOp& op) {
-  if (op.norm.kind == Norm::none || (op.norm.kind == Norm::rms && op.weight.columns <= kWidestStreamedNorm)) {
+  if (op.norm.kind == Norm::none || op.weight.columns <= kWidestStreamedNorm) {
     return compileStreamedGemm(context, op);
   }
   const PreparedLinear linear = prepareInput(context, op);

@@ -1,5 +1,5 @@
 // Chooses the wgmma kernel's tile, and how blocks cooperate, for a linear's shape.
-#include <cstdio>
+#include <cmath>
 #include <span>
 
 #include "cuda/linear/warpgroup_kernel.cuh"
@@ -13,30 +13,35 @@ struct Variant {
   void (*kernel)(WarpgroupParameters);
 };
 
+template <typename Element, int kGroups, int kTokens, bool kBlockScaled>
+Variant variant() {
+  return {{kGroups, kTokens}, warpgroupGemm<Element, kGroups, kTokens, kBlockScaled>};
+}
+
 template <typename Element, bool kBlockScaled>
 std::span<const Variant> variantsOf() {
-#define VARIANT(groups, tokens) \
-  Variant { {groups, tokens, kBlockScaled}, warpgroupGemm<Element, groups, tokens, kBlockScaled> }
-  static const std::vector<Variant> variants = [] {
-    std::vector<Variant> list = {VARIANT(1, 16), VARIANT(1, 32), VARIANT(1, 64), VARIANT(1, 128), VARIANT(2, 64), VARIANT(2, 128)};
-    // Block scales need a second set of sums, and the widest tile has no registers for it.
-    if constexpr (!kBlockScaled) list.push_back(VARIANT(2, 256));
-    return list;
-  }();
-#undef VARIANT
+  static const Variant variants[] = {
+      variant<Element, 1, 16, kBlockScaled>(),  variant<Element, 1, 32, kBlockScaled>(),
+      variant<Element, 1, 64, kBlockScaled>(),  variant<Element, 1, 128, kBlockScaled>(),
+      variant<Element, 2, 64, kBlockScaled>(),  variant<Element, 2, 128, kBlockScaled>(),
+      variant<Element, 2, 256, kBlockScaled>(), variant<Element, 2, 192, kBlockScaled>()};
   return variants;
+}
+
+int stagesOf(const Context& context, const LinearOp& op, TileShape shape) {
+  const int sharedBytes = shape.blocksPerMultiprocessor() == 2 ? kHalfSharedBytes : context.sharedBytesPerBlock;
+  return std::min(kMaxWarpgroupStages, (sharedBytes - shape.fixedBytes(op)) / shape.stageBytes());
 }
 
 struct Choice {
   const Variant* variant;
   int splits, sharers;
   int blocks;
-  double cycles;
+  double time;
 };
 
-// A model of the time in clock cycles, fitted to a sweep of every choice on an H100.
+// In nanoseconds, fitted to a sweep of every choice over nine shapes on an H100. It picks within 3% of the best.
 Choice estimate(const Context& context, const LinearOp& op, int rows, const Variant& variant, int splits, int sharers) {
-  constexpr double kLoadBytesPerCycle = 48, kMemoryBytesPerCycle = 1750;
   const TileShape shape = variant.shape;
   const int clusterSize = splits * sharers, depthTiles = tilesAlongK(op.weight.dtype, op.weight.columns);
   // Multiprocessors come in groups of 16 or 18, so larger clusters leave some unused.
@@ -44,32 +49,27 @@ Choice estimate(const Context& context, const LinearOp& op, int rows, const Vari
   const int tiles = ceilDivide(op.weight.rows, shape.rows() * sharers) * ceilDivide(rows, shape.tokens);
   const int waves = ceilDivide(tiles, residentClusters);
   Choice choice{&variant, splits, sharers, ceilDivide(tiles, waves) * clusterSize, INFINITY};
-  if ((splits > 1 && waves > 1) || depthTiles < splits) return choice;
+  const bool partsFit = (splits - 1) * shape.partBytes() <= stagesOf(context, op, shape) * shape.stageBytes();
+  if (splits > 1 && (waves > 1 || depthTiles < splits || !partsFit)) return choice;
 
-  const double productCycles = shape.groups * shape.tokens * 2.0;
-  const double loadCycles = (shape.rows() + double(shape.tokens) / sharers) * kTileRowBytes / kLoadBytesPerCycle;
-  const double epilogueCycles = 300 + 300.0 * shape.exchanges() + (clusterSize > 1 ? 1000 : 0) / double(waves);
-  const double blockCycles = waves * (ceilDivide(depthTiles, splits) * std::max(productCycles, loadCycles) + epilogueCycles);
-  const double memoryCycles = double(op.weight.rows) * depthTiles * kTileRowBytes / kMemoryBytesPerCycle;
-  choice.cycles = std::max(blockCycles, memoryCycles + epilogueCycles) + 0.1 * blockCycles;
+  const bool blockScaled = op.scales.granularity == WeightScales::block;
+  const double products =
+      blockScaled ? 129 + shape.tokens * (0.75 * shape.groups + 0.23) : 1.13 * shape.groups * shape.tokens;
+  const double loads = 1.69 * (shape.rows() + double(shape.tokens) / sharers);
+  const double gathering = splits > 1 ? 380 + 7.8 * shape.tokens * shape.groups * (splits - 1) / splits : 0;
+  const double epilogue = 9.2 * shape.tokens + gathering;
+  const double block = waves * (ceilDivide(depthTiles, splits) * std::max(products, loads) + epilogue);
+  const double memory = double(op.weight.rows) * depthTiles * kTileRowBytes / 3000 + epilogue;
+  choice.time = std::max(block, memory) + 0.35 * std::min(block, memory);
   return choice;
 }
 
 Choice choose(const Context& context, const LinearOp& op, int rows, std::span<const Variant> variants) {
-  if (const char* forced = getenv("TUNE_GEMM")) {  // TUNING
-    int index, splits, sharers;  // TUNING
-    if (sscanf(forced, "%d,%d,%d", &index, &splits, &sharers) == 3) {  // TUNING
-      require(index < variants.size(), "no variant");  // TUNING
-      const Choice choice = estimate(context, op, rows, variants[index], splits, sharers);  // TUNING
-      require(choice.cycles < INFINITY, "no fit");  // TUNING
-      return choice;  // TUNING
-    }  // TUNING
-  }  // TUNING
-  Choice best{.cycles = INFINITY};
+  Choice best{.time = INFINITY};
   for (const Variant& variant : variants) {
     for (const auto [splits, sharers] : {std::pair{1, 1}, {1, 2}, {2, 1}, {4, 1}}) {
       const Choice choice = estimate(context, op, rows, variant, splits, sharers);
-      if (choice.cycles < best.cycles) best = choice;
+      if (choice.time < best.time) best = choice;
     }
   }
   return best;
@@ -77,8 +77,7 @@ Choice choose(const Context& context, const LinearOp& op, int rows, std::span<co
 
 void launchChoice(Context& context, const LinearOp& op, InputScales scales, int rows, const Choice& choice) {
   const TileShape shape = choice.variant->shape;
-  const int sharedBytes = shape.groups == 1 && shape.tokens <= 64 ? kHalfSharedBytes : context.sharedBytesPerBlock;
-  const int stages = std::min(kMaxWarpgroupStages, (sharedBytes - shape.fixedBytes()) / shape.stageBytes());
+  const int stages = stagesOf(context, op, shape);
 
   // Tiles are stored swizzled, so they are copied as they are, in the widest elements that a box allows.
   const size_t streamBytes = size_t(tilesAlongK(op.weight.dtype, op.weight.columns)) * kTileBytes;
@@ -86,21 +85,30 @@ void launchChoice(Context& context, const LinearOp& op, InputScales scales, int 
       makeTensorMap(op.weight.data, CU_TENSOR_MAP_DATA_TYPE_UINT64,
                     {streamBytes / sizeof(uint64_t), size_t(op.weight.rows / kTileRows)}, streamBytes,
                     {kTileBytes / sizeof(uint64_t), size_t(shape.rows() / kTileRows)}, CU_TENSOR_MAP_SWIZZLE_NONE);
-  const size_t elementBytes = bytesOf(op.input.dtype);
-  const CUtensorMap inputMap =
-      makeTensorMap(op.input.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, {op.weight.columns * elementBytes, size_t(rows)},
-                    op.input.stride * elementBytes, {kTileRowBytes, size_t(shape.tokens / choice.sharers)},
-                    CU_TENSOR_MAP_SWIZZLE_128B);
-  const Grid grid{dim3(choice.blocks), shape.threads(), size_t(stages * shape.stageBytes() + shape.fixedBytes()),
-                  choice.splits * choice.sharers};
-  context.launch(choice.variant->kernel, grid,
-                 {weightMap, inputMap, op, scales, rows, stages, choice.splits, choice.sharers, 1 / op.outputScale});
+  const auto mapOf = [&](const Tensor& tensor, size_t boxBytes, size_t boxTokens) -> CUtensorMap {
+    if (!tensor || boxBytes == 0) return {};
+    const size_t elementBytes = bytesOf(tensor.dtype);
+    const auto swizzle = boxBytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                         : boxBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                          : CU_TENSOR_MAP_SWIZZLE_32B;
+    return makeTensorMap(tensor.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, {tensor.columns * elementBytes, size_t(rows)},
+                         tensor.stride * elementBytes, {boxBytes, boxTokens}, swizzle);
+  };
+  Grid grid{dim3(choice.blocks), shape.threads(), size_t(stages * shape.stageBytes() + shape.fixedBytes(op))};
+  const int cluster = choice.splits * choice.sharers;
+  if (shape.blocksPerMultiprocessor() == 2 && cluster <= 2) grid = context.oneBlockEach(shape.threads());
+  grid.cluster = cluster;
+  context.launch(
+      choice.variant->kernel, grid,
+      {weightMap, mapOf(op.input, kTileRowBytes, shape.tokens / choice.sharers),
+       mapOf(op.residual, outputTileRowBytes(op), shape.tokens), mapOf(op.output, outputTileRowBytes(op), shape.tokens),
+       op, scales, rows, stages, choice.splits, choice.sharers, 1 / op.outputScale, choice.blocks});
 }
 
 }  // namespace
 
 RowLaunch compileWarpgroupGemm(Context& context, const LinearOp& op, InputScales scales) {
-  const std::span<const Variant> variants = op.weight.dtype == DType::bf16                  ? variantsOf<bf16, false>()
+  const std::span<const Variant> variants = op.weight.dtype == DType::bf16                 ? variantsOf<bf16, false>()
                                             : op.scales.granularity == WeightScales::block ? variantsOf<f8, true>()
                                                                                            : variantsOf<f8, false>();
   for (const Variant& variant : variants) context.load(variant.kernel);

@@ -41,9 +41,13 @@ __device__ int draw(Team& team, const Sequence& sequence, int position, const fl
     limit = findCutoff(team, logits, distance, limit, byMass ? sequence.topP : sequence.topK, byMass);
   }
   const Noise noise(sequence, position);
-  Candidate winner;
+  // The best logit always survives the cuts, so its score is one to beat, and most tokens plainly cannot.
+  Candidate winner{noise(best.token), best.token};
   team.forEach(logits, [&](int token, float logit) {
-    if (distance.steps(logit) <= limit) winner.consider({noise(token) - distance.nats(logit), token});
+    constexpr float kLogError = 1e-3f;
+    if (distance.steps(logit) > limit || kLogError - __logf(noise.uniform(token)) - distance.nats(logit) < winner.value)
+      return;
+    winner.consider({noise(token) - distance.nats(logit), token});
   });
   return team.reduce(winner, Candidate::Better{}).token;
 }
@@ -53,7 +57,7 @@ __device__ void reportLogprobs(Team& team, const float* logits, int token, Candi
   const float chosen = logits[token];
   float2 sums{};  // mass, and tokens likelier than the chosen one
   team.forEach(logits, [&](int, float logit) { sums.x += __expf(logit - best.value), sums.y += logit > chosen; });
-  sums = team.reduce(sums, [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; });
+  sums = team.reduce(sums, Sum{});
   const float largest = best.value, logMass = logf(sums.x);
   if (team.leads()) result.logprob = chosen - largest - logMass, result.rank = 1 + static_cast<int>(sums.y);
 
@@ -103,7 +107,7 @@ __global__ void __launch_bounds__(kTeamThreads)
   }
   if (token != kFailedToken && output.topCount >= 0)
     reportLogprobs(team, logits, token, mine, best, output.topCount, result);
-  team.synchronize();  // others may still read this block's shared memory
+  if (team.size > 1) meetCluster();  // others may still read this block's shared memory
 }
 
 }  // namespace

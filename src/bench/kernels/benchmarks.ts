@@ -101,7 +101,7 @@ const FORMATS = {
   /** The op before has already written f8. */
   prequantized: { weights: "row", quantize: "static", input: "f8" },
   channel: { weights: "row", quantize: "token" },
-  block: { weights: "block", quantize: "group" },
+  block: { weights: "block", quantize: "token" },
   bf16: { weights: "bf16" },
 } as const;
 

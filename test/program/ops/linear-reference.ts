@@ -51,13 +51,8 @@ function multiplicand(spec: LinearCase, data: LinearData, row: number): Uncertai
     );
   const rounds = spec.norm && spec.input !== "f32";
   if (!spec.quantize) return withinShare(values, rounds ? BF16_TYPICAL : 0);
-  const span = spec.quantize === "group" ? BLOCK : spec.k;
-  const scales = Array.from({ length: Math.ceil(spec.k / span) }, (_, index) =>
-    spec.quantize === "static"
-      ? staticScale
-      : largestMagnitude(values.subarray(index * span, (index + 1) * span)) / 448,
-  );
-  return quantized(values, (index) => scales[Math.floor(index / span)], rounds ? BF16_LARGEST : F32_SLACK);
+  const scale = spec.quantize === "static" ? staticScale : largestMagnitude(values) / 448;
+  return quantized(values, () => scale, rounds ? BF16_LARGEST : F32_SLACK);
 }
 
 /**

@@ -20,7 +20,7 @@ const FORMATS: Format[] = [
   { weights: "row", quantize: "static" },
   { weights: "row", quantize: "static", input: "f8" },
   { weights: "row", quantize: "token" },
-  { weights: "block", quantize: "group" },
+  { weights: "block", quantize: "token" },
 ];
 const CPU_FORMATS: Format[] = [
   ...(["f32", "f16", "bf16", "row", "block"] as const).map((weights) => ({ weights, input: "f32" as const })),

@@ -1,0 +1,138 @@
+// The norm before a streamed linear. Every block applies it for itself, which is quicker than one more kernel.
+#pragma once
+
+#include "cuda/linear/streamed/input_window.cuh"
+#include "cuda/reduce.cuh"
+
+namespace octavo::cuda::streamed {
+
+inline int normBytes(const LinearOp& op) {
+  return (bool(op.norm.weight) + bool(op.norm.bias)) * roundUp(op.weight.columns, kTileRowBytes) * sizeof(bf16);
+}
+
+// An RMS norm's divisor is the same along K, so it waits for the epilogue. A layer norm measures its rows first.
+// Either way, the operands come out boosted for widened weights.
+template <typename Weight, bool kLayerNorm>
+class FusedNorm {
+  using Tile = WeightTile<Weight>;
+  using Operands = InputWindow<Weight>::Operands;
+  static constexpr float kBoost = Tile::kWidened ? kPartnerBoost : 1;
+
+ public:
+  // Needs nothing of the previous kernel.
+  __device__ FusedNorm(const Parameters& parameters, Share share, Control& control, uint8_t* memory)
+      : op_(parameters.op),
+        rows_(parameters.rows),
+        control_(control),
+        weights_(reinterpret_cast<bf16*>(memory + parameters.layout.norm)),
+        biases_(weights_ + share.depthTiles * Tile::kColumns) {
+    if (op_.norm.kind == Norm::none) return;
+    const auto stage = [&](const Tensor& vector, bf16* target, float factor) {
+      for (int column = threadIdx.x * 8; column < share.depthTiles * Tile::kColumns; column += kThreads * 8) {
+        auto values = column < op_.weight.columns ? loadRun<8>(vector.row<float>(0) + column) : Run<float, 8>{};
+        for (int i = 0; i < 8; i++) values[i] *= factor;
+        storeRun(target + column, values);
+      }
+    };
+    stage(op_.norm.weight, weights_, kLayerNorm ? 1 : kBoost);
+    if (kLayerNorm && op_.norm.bias) stage(op_.norm.bias, biases_, 1);
+    __syncthreads();
+  }
+
+  // The warps share the tokens out. bf16 inputs leave FP32 enough bits to take the variance in one pass.
+  __device__ void measure() const {
+    if constexpr (kLayerNorm) {
+      const int warp = warpIndex(), lane = threadIdx.x % kWarp, sharers = kWarps >> tokenBitsOf(rows_);
+      const bf16* row = op_.input.row<bf16>(min(warp / sharers, rows_ - 1));
+      float2 sums{};
+#pragma unroll 4
+      for (int column = (warp % sharers * kWarp + lane) * 8; column < op_.weight.columns;
+           column += sharers * kWarp * 8) {
+        const auto pairs = loadRun<4>(reinterpret_cast<const uint32_t*>(row + column));
+        for (int i = 0; i < 4; i++) {
+          const auto [x, y] = unpackPair(pairs[i]);
+          sums = {sums.x + x + y, sums.y + x * x + y * y};
+        }
+      }
+      sums = reduceLanes(sums, Sum{});
+      if (lane == 0) control_.moments[warp] = sums;
+      __syncthreads();
+    }
+  }
+
+  // For eight inputs of one token, as they are dealt out.
+  __device__ void applyToChunk(int token, int column, Run<uint32_t, 4>& pairs) const {
+    if (!kLayerNorm || column >= op_.weight.columns) return;
+    const int sharers = kWarps >> tokenBitsOf(rows_);
+    float2 sums{};
+    for (int i = 0; i < sharers; i++) sums = Sum{}(sums, control_.moments[token * sharers + i]);
+    const float share = fastReciprocal(op_.weight.columns), mean = sums.x * share;
+    const float factor = rsqrtf(fmaxf(sums.y * share - mean * mean, 0) + op_.norm.epsilon);
+    const auto weights = pairsAt(weights_ + column),
+               biases = op_.norm.bias ? pairsAt(biases_ + column) : Run<uint32_t, 4>{};
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const float2 x = unpackPair(pairs[i]), weight = unpackPair(weights[i]), bias = unpackPair(biases[i]);
+      pairs[i] = packPair((x.x - mean) * factor * weight.x + bias.x, (x.y - mean) * factor * weight.y + bias.y);
+    }
+  }
+
+  __device__ void applyToOperands(Operands& operands, int depth, bool firstRound) {
+    const auto multiply = [&](auto factorsOf) {
+#pragma unroll
+      for (int i = 0; i < Tile::kSteps / 2; i++) {
+        const Run<uint32_t, 4> factors = factorsOf(i);
+        for (int j = 0; j < 4; j++) operands[i][j] = multiplyPairs(operands[i][j], factors[j]);
+      }
+    };
+    if (rms()) {
+      if (firstRound) addSquares(operands);
+      multiply([&](int i) {
+        return pairsAt(weights_ + depth * Tile::kColumns + threadIdx.x % 4 * Tile::kLaneColumns + 8 * i);
+      });
+    } else if (Tile::kWidened) {
+      const uint32_t boost = packPair(kBoost, kBoost);
+      multiply([&](int) { return Run<uint32_t, 4>{boost, boost, boost, boost}; });
+    }
+  }
+
+  // After the first round along K. The block must synchronise before it calls sumScale.
+  __device__ void publish() const {
+    const int lane = threadIdx.x % kWarp, token = lane / 4;
+    if (rms() && token / 2 == lane % 4)
+      control_.squares[token][threadIdx.x / kWarp] = token % 2 ? squares_[1] : squares_[0];
+  }
+
+  // What a token's sums still have to be multiplied by.
+  __device__ float sumScale(int token) const {
+    constexpr float kUnboost = Tile::kWidened ? kWidenedShrink / kPartnerBoost : 1;
+    if (!rms()) return kUnboost;
+    float squares = 0;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; warp++) squares += control_.squares[token][warp];
+    return kUnboost * rsqrtf(__fdividef(squares, op_.weight.columns) + op_.norm.epsilon);
+  }
+
+ private:
+  __device__ bool rms() const { return !kLayerNorm && op_.norm.kind == Norm::rms; }
+  __device__ static Run<uint32_t, 4> pairsAt(const bf16* values) {
+    return loadRun<4>(reinterpret_cast<const uint32_t*>(values));
+  }
+
+  // The inputs times themselves: a token's sum of squares is on the diagonal.
+  __device__ void addSquares(const Operands& operands) {
+#pragma unroll
+    for (int step = 0; step < Tile::kSteps; step++) {
+      const uint32_t low = operands[step / 2][step % 2 * 2], high = operands[step / 2][step % 2 * 2 + 1];
+      multiplyAdd(squares_, {low, 0, high, 0}, low, high);
+    }
+  }
+
+  const LinearOp& op_;
+  const int rows_;
+  Control& control_;
+  bf16 *const weights_, *const biases_;
+  float squares_[4] = {};
+};
+
+}  // namespace octavo::cuda::streamed

@@ -1,0 +1,52 @@
+// What the parts of the streamed linear share.
+#pragma once
+
+#include "cuda/linear/kernels.h"
+#include "cuda/linear/weight_tile.cuh"
+
+namespace octavo::cuda::streamed {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarp;
+constexpr int kStageBytes = kWarps * kTileBytes;
+constexpr int kMaxStages = 5;
+constexpr int kBatchTiles = 4;  // row tiles that share one load of the inputs
+
+struct alignas(kChunkBytes) Control {
+  float2 scales[kWarps][kMaxStages];  // block scales travel with their stage
+  float squares[kStreamedRows][kWarps];
+  float2 moments[kWarps];  // sums of inputs and of their squares
+  Barrier landed[kWarps][kMaxStages];
+};
+
+// One token's sums: a weight row and the one kRowGroup below it. The padding spreads tokens over the banks.
+struct TokenSums {
+  float2 pairs[kWarps][kBatchTiles][kRowGroup];
+  float2 padding[4];
+};
+
+// Shared memory holds the ring, then the parts at these offsets.
+struct Layout {
+  int stages;
+  int inputs, sums, norm, control;
+};
+
+struct Parameters {
+  LinearOp op;
+  Layout layout;
+  int rows;
+  bool bulkCopies;
+  float outputFactor;
+};
+
+// Tiles come in this order: by batch of row tiles, then along K, then by row tile.
+struct Share {
+  int firstTile, endTile, depthTiles;
+};
+
+// Tokens are counted in a power of two.
+__device__ inline int tokenBitsOf(int rows) { return (rows > 1) + (rows > 2) + (rows > 4); }
+
+__device__ inline int warpIndex() { return uniform(threadIdx.x / kWarp); }
+
+}  // namespace octavo::cuda::streamed

@@ -1,0 +1,161 @@
+// A linear of up to 8 rows, whose cost is reading the weights.
+//
+// Each block owns a run of row tiles, and its eight warps take turns at the depth tiles. A warp streams its tiles
+// through a ring in shared memory, starting before the previous kernel ends, so memory stays busy between kernels.
+#include "cuda/linear/epilogue.cuh"
+#include "cuda/linear/streamed/input_window.cuh"
+#include "cuda/linear/streamed/norm.cuh"
+#include "cuda/linear/streamed/weight_ring.cuh"
+
+namespace octavo::cuda {
+namespace {
+
+using namespace streamed;
+
+template <typename Weight, bool kBlockScaled, bool kLayerNorm>
+class StreamedGemm {
+  using Tile = WeightTile<Weight>;
+  using Inputs = InputWindow<Weight>;
+
+ public:
+  __device__ StreamedGemm(const Parameters& parameters, Share share, Control& control, uint8_t* memory)
+      : parameters_(parameters), op_(parameters.op), share_(share), control_(control), memory_(memory) {}
+
+  __device__ void run() {
+    WeightRing<kBlockScaled> ring(parameters_, share_, control_, memory_);
+    ring.start();
+    Inputs inputs(parameters_, share_, memory_);
+    Epilogue epilogue = epilogueOf(share_.firstTile);
+    FusedNorm<Weight, kLayerNorm> norm(parameters_, share_, control_, memory_);
+    awaitEarlierKernels();
+    inputs.request(0);
+    norm.measure();
+    for (int batch = share_.firstTile; batch < share_.endTile; batch += kBatchTiles) {
+      const bool first = batch == share_.firstTile;
+      if (!first) epilogue = epilogueOf(batch);
+      const auto residual = epilogue.loadResidual(op_, min(warp(), parameters_.rows - 1));
+      float sums[kBatchTiles][4] = {};
+#pragma unroll 1
+      for (int depth = warp(); depth < share_.depthTiles; depth += kWarps) {
+        typename Inputs::Operands operands;
+        inputs.take(depth - warp(), first, operands,
+                    [&](int token, int column, auto& chunk) { norm.applyToChunk(token, column, chunk); });
+        norm.applyToOperands(operands, depth, first);
+#pragma unroll
+        for (int tile = 0; tile < kBatchTiles; tile++) {
+          if (batch + tile >= share_.endTile) break;
+          ring.take([&](const uint8_t* weights, float2 scales) { multiply(weights, scales, operands, sums[tile]); });
+        }
+      }
+      first ? norm.publish() : __syncthreads();  // the last batch's sums have been read
+      publish(sums);
+      __syncthreads();
+      if (warp() < parameters_.rows) finish(epilogue, norm.sumScale(warp()), residual);
+    }
+  }
+
+ private:
+  __device__ int warp() const { return warp_; }
+  __device__ static int lane() { return threadIdx.x % kWarp; }
+
+  __device__ TokenSums& sumsOf(int token) const {
+    return reinterpret_cast<TokenSums*>(memory_ + parameters_.layout.sums)[token];
+  }
+
+  // In the epilogue a warp has one token, and a lane one row pair of the batch.
+  __device__ Epilogue epilogueOf(int batch) const {
+    const int tile = batch + lane() / kRowGroup;
+    return Epilogue(op_, tile < share_.endTile ? tile * kTileRows + lane() % kRowGroup : op_.weight.rows);
+  }
+
+  __device__ static void multiply(const uint8_t* tile, float2 scales, const Inputs::Operands& operands,
+                                  float (&sums)[4]) {
+    Tile weights;
+    weights.load(tile);
+    float parts[2][4] = {};  // two chains, to halve the latency
+#pragma unroll
+    for (int step = 0; step < Tile::kSteps; step++) {
+      uint32_t a[4];
+      weights.operand(step, a);
+      multiplyAdd(parts[step % 2], a, operands[step / 2][step % 2 * 2], operands[step / 2][step % 2 * 2 + 1]);
+    }
+    addScaled(sums, parts[0], scales), addScaled(sums, parts[1], scales);
+  }
+
+  __device__ void publish(const float (&sums)[kBatchTiles][4]) const {
+#pragma unroll
+    for (int column = 0; column < 2; column++) {
+      const int token = lane() % 4 * 2 + column;
+      if (token >= parameters_.rows) break;
+
+#pragma unroll
+      for (int tile = 0; tile < kBatchTiles; tile++) {
+        sumsOf(token).pairs[warp()][tile][lane() / 4] = {sums[tile][column], sums[tile][column + 2]};
+      }
+    }
+  }
+
+  __device__ void finish(const Epilogue& epilogue, float scale, Run<bf16, 2> residual) const {
+    const int token = warp();
+    float totals[1][2] = {};
+#pragma unroll
+    for (int source = 0; source < kWarps; source++) {
+      const float2 pair = sumsOf(token).pairs[source][lane() / kRowGroup][lane() % kRowGroup];
+      totals[0][0] += pair.x, totals[0][1] += pair.y;
+    }
+
+    epilogue.apply(op_, op_.gated, totals, scale);
+    epilogue.store(op_, token, totals[0][0], totals[0][1], residual, parameters_.outputFactor);
+  }
+
+  const Parameters& parameters_;
+  const LinearOp& op_;
+  const Share share_;
+  Control& control_;
+  uint8_t* const memory_;
+  const int warp_ = warpIndex();
+};
+
+template <typename Weight, bool kBlockScaled, bool kLayerNorm>
+__global__ void __launch_bounds__(kThreads, 2) streamedGemm(const __grid_constant__ Parameters parameters) {
+  uint8_t* const memory = dynamicSharedMemory();
+  auto& control = *reinterpret_cast<Control*>(memory + parameters.layout.control);
+  const LinearOp& op = parameters.op;
+  const int rowTiles = op.weight.rows / kTileRows;
+  const Share share{static_cast<int>(rowTiles * blockIdx.x / gridDim.x),
+                    static_cast<int>(rowTiles * (blockIdx.x + 1) / gridDim.x),
+                    tilesAlongK(op.weight.dtype, op.weight.columns)};
+
+  letNextKernelStart();
+  StreamedGemm<Weight, kBlockScaled, kLayerNorm>(parameters, share, control, memory).run();
+}
+
+template <bool kLayerNorm>
+auto kernelFor(const LinearOp& op) {
+  return op.weight.dtype == DType::bf16                 ? streamedGemm<bf16, false, kLayerNorm>
+         : op.scales.granularity == WeightScales::block ? streamedGemm<f8, true, kLayerNorm>
+                                                        : streamedGemm<f8, false, kLayerNorm>;
+}
+
+Layout layOut(const LinearOp& op, int rows, int sharedBytes) {
+  const int inputBytes = kWarps * InputWindow<f8>::kBytes;
+  const int sumBytes = rows * sizeof(TokenSums);
+
+  const int stages =
+      std::min<int>(kMaxStages, (sharedBytes - inputBytes - sumBytes - normBytes(op) - sizeof(Control)) / kStageBytes);
+  const int inputs = stages * kStageBytes;
+  return {stages, inputs, inputs + inputBytes, inputs + inputBytes + sumBytes,
+          inputs + inputBytes + sumBytes + normBytes(op)};
+}
+
+}  // namespace
+
+RowLaunch compileStreamedGemm(Context& context, const LinearOp& op) {
+  const auto kernel = context.load(op.norm.kind == Norm::layer ? kernelFor<true>(op) : kernelFor<false>(op));
+  return [&context, op, kernel](int rows) {
+    const Grid grid = context.oneBlockEach(kThreads);
+    context.launch(kernel, grid, {op, layOut(op, rows, grid.sharedBytes), rows, context.hopper, 1 / op.outputScale});
+  };
+}
+
+}  // namespace octavo::cuda
