@@ -38,7 +38,7 @@ export function* readJson(text: string, limits: JsonLimits): Steps<unknown> {
 }
 
 const CHARACTERS_PER_STEP = 16_384;
-const SCALAR = /-?(?:0|[1-9]\d{0,999})(?:\.\d{1,999})?(?:[eE][+-]?\d{1,9})?|true|false|null/y;
+const SCALAR = /-?(?:0|[1-9]\d{0,999})(?:\.\d{1,999})?(?:[eE][+-]?\d{1,999})?|true|false|null/y;
 /** A bounded stretch of a string that does not end inside an escape. */
 const STRING_PIECE = /(?:[^"\\]{1,128}|\\u[^"]{4}|\\.){1,128}/sy;
 const WORDS: Record<string, unknown> = { t: true, f: false, n: null };

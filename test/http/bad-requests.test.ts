@@ -1,9 +1,11 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
 import type { GenerationRequest } from "../../src/engine/api.js";
+import { MESSAGES_SCHEMA } from "../../src/http/anthropic/request.js";
 import { LIMITS } from "../../src/http/limits.js";
 import { CHAT_SCHEMA } from "../../src/http/openai/chat.js";
 import { COMPLETION_SCHEMA } from "../../src/http/openai/completions.js";
+import { RESPONSE_SCHEMA } from "../../src/http/responses/request.js";
 import { CHAT, COMPLETIONS, chunksOf, HELLO, jsonOf, startApi } from "./harness.js";
 
 const many = <T>(count: number, item: T) => Array<T>(count).fill(item);
@@ -139,17 +141,27 @@ test("damaged requests get a reply or a clear refusal, and the engine sees only 
   api.engine.tokensPerStep = 64;
   const edge = fc.constantFrom(0, -1, 1, 0.5, 263, 264, 2 ** 31, 1e39, -1e308, "", "\ud800", "__proto__", true, null);
   const value = fc.oneof(edge, fc.array(edge, { maxLength: 2 }), fc.dictionary(edge.map(String), edge), fc.jsonValue());
-  const names = Object.keys({ ...CHAT_SCHEMA.properties, ...COMPLETION_SCHEMA.properties, tokens: 0, tools: 0 });
+  const names = Object.keys({
+    ...CHAT_SCHEMA.properties,
+    ...COMPLETION_SCHEMA.properties,
+    ...RESPONSE_SCHEMA.properties,
+    ...MESSAGES_SCHEMA.properties,
+    tokens: 0,
+  });
   const message = fc.record({ role: fc.oneof(fc.constant("user"), value), content: value });
   const wrongFields = fc
     .tuple(fc.dictionary(fc.constantFrom(...names), value, { maxKeys: 2 }), fc.oneof(fc.constant(HELLO[0]), message))
-    .map(([fields, first]) => Buffer.from(JSON.stringify({ prompt: "a", tokens: [1], messages: [first], ...fields })));
+    .map(([fields, first]) =>
+      Buffer.from(
+        JSON.stringify({ prompt: "a", tokens: [1], messages: [first], input: [first], max_tokens: 4, ...fields }),
+      ),
+    );
   const wrongBytes = fc.tuple(wrongFields, fc.nat(), fc.uint8Array({ maxLength: 2 })).map(([bytes, at, insert]) => {
     const cut = at % bytes.length;
     return Buffer.concat([bytes.subarray(0, cut), insert, bytes.subarray(cut + 1)]);
   });
   const statuses = new Set<number>();
-  const paths = fc.constantFrom(COMPLETIONS, CHAT, "/tokenize", "/detokenize");
+  const paths = fc.constantFrom(COMPLETIONS, CHAT, "/v1/responses", "/v1/messages", "/tokenize", "/detokenize");
   const property = fc.asyncProperty(paths, fc.oneof(wrongFields, wrongFields, wrongBytes), async (path, body) => {
     const response = await api.post(path, body);
     const text = await response.text();

@@ -85,7 +85,7 @@ export const MESSAGES_SCHEMA = {
   properties: {
     ...COUNT_SCHEMA.properties,
     max_tokens: { type: "integer", minimum: 1 },
-    stop_sequences: { ...SAMPLING_FIELDS.stop, type: "array" },
+    stop_sequences: { type: "array", maxItems: LIMITS.stopStrings, items: SAMPLING_FIELDS.stop.items },
     tool_choice: {
       type: "object",
       required: ["type"],
@@ -118,6 +118,7 @@ export function messagesTask(body: MessagesBody, service: Service): Task {
       conversation: readConversation(body),
       fields: { messages: "messages", parameters: "input_schema" },
       toolChoice: type === "tool" ? { name: required(name, "tool_choice.name") } : type === "any" ? "required" : type,
+      toolOptions: body.tools,
       parallelCalls: !oneCall,
       answer: format ? jsonGrammar(format.schema, formatField) : undefined,
       maxTokens: { count: body.max_tokens, field: "max_tokens" },

@@ -2,7 +2,7 @@
 
 import type { Grammar } from "../../grammar/grammar.js";
 import type { Conversation } from "../../text/conversation.js";
-import { callGrammar } from "../../text/tools/call-grammar.js";
+import { callGrammar, optionalCalls } from "../../text/tools/call-grammar.js";
 import { badField } from "../errors.js";
 import type { Service } from "../service.js";
 import { templateFor } from "./prompts.js";
@@ -15,11 +15,15 @@ export interface Chat {
   /** The request fields that hold the messages, and within a tool its parameters. */
   fields: { messages: string; parameters: string };
   toolChoice: ToolChoice;
+  /** The request's own list, which says of each tool whether it is `strict`. */
+  toolOptions?: readonly Record<string, unknown>[];
   parallelCalls: boolean;
   /** What an answer in text must be. */
   answer?: Grammar;
   maxTokens?: Task["maxTokens"];
 }
+
+const ANY_ARGUMENTS = { additionalProperties: true };
 
 type ChatTask = Pick<Task, "sources" | "promptOptions" | "maxTokens" | "defaultMaxTokens" | "calls" | "grammar">;
 
@@ -43,7 +47,11 @@ function readToolChoice(chat: Chat, service: Service): Pick<Task, "calls" | "gra
 
   const named = typeof toolChoice === "object" ? toolChoice.name : undefined;
   const callable = tools
-    .map((tool, index) => ({ ...tool.function, field: `tools[${index}].${fields.parameters}` }))
+    .map((tool, index) => ({
+      ...tool.function,
+      strict: chat.toolOptions?.[index].strict === true,
+      field: `tools[${index}].${fields.parameters}`,
+    }))
     .filter(({ name }) => name === (named ?? name));
   if (callable.length === 0) throw badField("tool_choice", "names a tool that is not among the tools");
   if (new Set(callable.map(({ name }) => name)).size < callable.length) {
@@ -51,13 +59,17 @@ function readToolChoice(chat: Chat, service: Service): Pick<Task, "calls" | "gra
   }
 
   const { toolFormat: format, hasForeignCalls } = templateFor(service, conversation, fields.messages);
-  const enforced = forced || answer !== undefined;
-  if (hasForeignCalls && !enforced) {
+  const exclusive = forced || answer !== undefined;
+  if (hasForeignCalls && !exclusive) {
     throw badField("tool_choice", "cannot be auto: no parser reads this model's calls (see --tool-call-parser)");
   }
   const parallel = chat.parallelCalls && named === undefined;
-  const calls = { format, tools, parallel, enforced };
+  // With no marker before a call, a grammar cannot tell it from an answer in JSON.
+  const enforced = exclusive || (!format.unmarked && callable.some(({ strict }) => strict));
+  const calls = { format, tools, parallel, enforced, exclusive };
   if (!enforced) return { calls };
-  const grammar = callGrammar(format, callable, parallel);
-  return { calls, grammar: answer && !forced ? { kind: "choice", options: [grammar, answer] } : grammar };
+  const held = callable.map((tool) => (forced || tool.strict ? tool : { ...tool, parameters: ANY_ARGUMENTS }));
+  const grammar = callGrammar(format, held, parallel);
+  if (forced) return { calls, grammar };
+  return { calls, grammar: answer ? { kind: "choice", options: [grammar, answer] } : optionalCalls(format, grammar) };
 }

@@ -53,6 +53,7 @@ export function chatCompletionTask(body: ChatBody, service: Service): Task {
       conversation: readConversation(body.messages, body),
       fields: { messages: "messages", parameters: "function.parameters" },
       toolChoice: named || (choice as ToolChoice),
+      toolOptions: body.tools?.map((tool) => tool.function),
       parallelCalls: body.parallel_tool_calls ?? true,
       answer: readStructuredFields(body),
       maxTokens: count === undefined ? undefined : { count, field },

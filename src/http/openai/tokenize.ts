@@ -1,4 +1,5 @@
 import type { FromSchema } from "json-schema-to-ts";
+import { paced, type Steps } from "../../text/pacing.js";
 import { StreamDecoder } from "../../text/stream-decoder.js";
 import { bodyReader } from "../body-reader.js";
 import { badField } from "../errors.js";
@@ -25,6 +26,8 @@ export const DETOKENIZE_SCHEMA = {
   properties: { model: { type: "string" }, tokens: { type: "array", description: "Token ids." } },
 } as const;
 
+const TOKENS_PER_STEP = 512;
+
 type TokenizeBody = FromSchema<typeof TOKENIZE_SCHEMA>;
 type DetokenizeBody = FromSchema<typeof DETOKENIZE_SCHEMA>;
 
@@ -47,10 +50,20 @@ export async function tokenize(body: TokenizeBody, service: Service, exchange: E
   };
 }
 
-export function detokenize({ tokens }: DetokenizeBody, service: Service): object {
+export async function detokenize({ tokens }: DetokenizeBody, service: Service): Promise<object> {
   const limit = textTokenLimit(service);
   if (tokens.length > limit) throw badField("tokens", `must not have more than ${limit} items`);
   checkTokens(tokens, service.engine.info.vocabularySize, "tokens");
   const decoder = new StreamDecoder(service.text.vocabulary, false);
-  return { prompt: decoder.pushAll(tokens as number[]) + decoder.flush() };
+  return { prompt: await paced(decodeAll(decoder, tokens as number[])) };
+}
+
+function* decodeAll(decoder: StreamDecoder, tokens: number[]): Steps<string> {
+  let text = "";
+  for (let start = 0; start < tokens.length; start += TOKENS_PER_STEP) {
+    const pieces = tokens.slice(start, start + TOKENS_PER_STEP).map((token) => decoder.push(token));
+    text += pieces.join("");
+    yield;
+  }
+  return text + decoder.flush();
 }

@@ -94,7 +94,7 @@ export class ResponseFormat extends BlockFormat {
       incomplete_details: finish.reason === "length" ? { reason: "max_output_tokens" } : null,
       usage: {
         input_tokens: promptTokens,
-        input_tokens_details: { cached_tokens: cachedTokens },
+        input_tokens_details: { cached_tokens: cachedTokens, cache_write_tokens: 0 },
         output_tokens: completionTokens,
         output_tokens_details: { reasoning_tokens: finish.reasoningTokens },
         total_tokens: promptTokens + completionTokens,

@@ -111,6 +111,7 @@ export function responseTask(body: ResponseBody, service: Service): Task {
       },
       fields: { messages: "input", parameters: "parameters" },
       toolChoice: named || (choice as ToolChoice),
+      toolOptions: tools,
       parallelCalls: body.parallel_tool_calls ?? true,
       answer: readAnswerFormat(body),
       maxTokens: count === undefined ? undefined : { count, field: "max_output_tokens" },

@@ -12,8 +12,10 @@ export interface CallRules {
   tools: readonly Tool[];
   /** Otherwise calls after the first are dropped. */
   parallel: boolean;
-  /** A grammar makes the reply either calls or an answer: it holds no slips, and a marker inside an answer is text. */
+  /** A grammar spells the calls, so nothing in them is a model's slip. */
   enforced: boolean;
+  /** The reply is calls or an answer, so a marker inside an answer is part of it. */
+  exclusive: boolean;
 }
 
 export interface ReplyRules {
@@ -66,9 +68,10 @@ export class ReplyParser {
 
   *#readReasoning({ start, end, open }: Reasoning): Steps {
     const scanner = this.#scanner;
-    if (yield* scanner.acceptAfterSpace(start)) yield* scanner.space();
-    else if (!open) return;
+    const opens = yield* scanner.acceptAfterSpace(start);
+    if (!opens && !open) return;
     this.isReasoning = true;
+    if (opens) yield* scanner.space();
     yield* scanner.until([end], (text) => this.#write("reasoning", text));
     this.isReasoning = false;
     this.#heldSpace = "";
@@ -76,14 +79,15 @@ export class ReplyParser {
   }
 
   *#readAnswer(rules: CallRules): Steps {
-    const { format, enforced } = rules;
+    const { format, enforced, exclusive } = rules;
+    const openers = enforced ? format.openers.slice(0, 1) : format.openers;
     const sink = this.#callSink(rules);
     const write = (text: string): void => this.#write("text", text);
     if (format.unmarked) yield* this.#readCalls(format, "", sink);
     while (true) {
-      const opener = yield* this.#scanner.until(format.openers, write);
+      const opener = yield* this.#scanner.until(openers, write);
       if (opener === undefined) break;
-      if (!enforced || this.#latest !== "text") yield* this.#readCalls(format, opener, sink);
+      if (!exclusive || this.#latest !== "text") yield* this.#readCalls(format, opener, sink);
       else write(opener);
     }
     if (this.#heldSpace !== "" && this.#latest !== "call") this.#add({ kind: "text", text: this.#heldSpace });

@@ -1,4 +1,4 @@
-/** The grammar of a reply that is nothing but calls, in the family's own spelling. */
+/** The grammar of calls, in the family's own spelling. */
 
 import { isJsonObject, type JsonObject } from "../../checkpoint/json.js";
 import type { Grammar } from "../../grammar/grammar.js";
@@ -30,6 +30,11 @@ export function callGrammar(format: ToolFormat, tools: readonly CallableTool[], 
   const call: Grammar = { kind: "choice", options };
   if (!parallel || between === undefined) return sequence(spell(open), call, spell(close));
   return sequence(spell(open), call, { kind: "repeat", part: sequence(spell(between), call), min: 0 }, spell(close));
+}
+
+/** Free text, and then perhaps calls. */
+export function optionalCalls({ openers }: ToolFormat, calls: Grammar): Grammar {
+  return sequence({ kind: "without", marker: openers[0] }, { kind: "repeat", part: calls, min: 0, max: 1 });
 }
 
 function withMarkers(spelling: string, markers: readonly string[]): Grammar {

@@ -17,7 +17,7 @@ export interface CallSink {
 }
 
 export interface ToolFormat {
-  /** What starts a call, or a list of them. */
+  /** What starts a call, or a list of them. The first is the one that `layout` writes. */
   openers: readonly string[];
   /** A reply may also start with a call that has no opener. */
   unmarked?: boolean;
