@@ -20,6 +20,9 @@ const DEFAULTS: PoolOptions = {
 /** How often a sequence moves to another thread when its own is stopped over someone else's grammar. */
 const MOST_MOVES = 3;
 
+/** A thread computes about this many masks during a forward pass. More sequences get a copy of their grammar. */
+const CROWD = 32;
+
 /** Threads start as they are needed. A grammar is compiled on an idle one if possible, where it delays no stream. */
 export class GrammarPool {
   readonly #options: PoolOptions;
@@ -69,17 +72,23 @@ export class GrammarPool {
     for (;;) {
       this.#threads = this.#threads.filter((thread) => !thread.stopped);
       const free = this.#threads.filter((thread) => thread.compiling === undefined);
+      free.sort((a, b) => a.followed - b.followed);
       const holder = free.find((thread) => thread.holds(key));
-      if (holder) return use(holder);
+      const crowded = holder && holder.followed >= CROWD && (free[0].followed === 0 || this.#mayGrow);
+      if (holder && !crowded) return use(holder);
       const compilation = this.#compilations.get(key) ?? this.#startCompiling(key, grammar, free);
       await (compilation ?? Promise.race(this.#compilations.values()).catch(() => {}));
     }
   }
 
-  /** Undefined if every thread is compiling. */
+  get #mayGrow(): boolean {
+    return this.#threads.length < this.#options.threads;
+  }
+
+  /** `free` starts with the least busy. Undefined if every thread is compiling. */
   #startCompiling(key: string, grammar: Grammar, free: GrammarThread[]): Promise<void> | undefined {
-    let thread: GrammarThread | undefined = free.toSorted((a, b) => a.followed - b.followed)[0];
-    if (thread?.followed !== 0 && this.#threads.length < this.#options.threads) {
+    let thread: GrammarThread | undefined = free[0];
+    if (thread?.followed !== 0 && this.#mayGrow) {
       thread = new GrammarThread(this.table, this.#options);
       this.#threads.push(thread);
     }
