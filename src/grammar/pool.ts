@@ -29,6 +29,7 @@ export class GrammarPool {
   #threads: GrammarThread[] = [];
   readonly #compilations = new Map<string, Promise<void>>();
   #lastId = 0;
+  #closed = false;
 
   constructor(
     private readonly table: TokenTable,
@@ -50,6 +51,7 @@ export class GrammarPool {
   }
 
   close(): void {
+    this.#closed = true;
     for (const thread of this.#threads) thread.stop();
   }
 
@@ -70,6 +72,7 @@ export class GrammarPool {
   /** Calls `use` at a moment when the thread holds the grammar. */
   async #withThread(key: string, grammar: Grammar, use: (thread: GrammarThread) => Promise<void>): Promise<void> {
     for (;;) {
+      if (this.#closed) throw new Error("The grammar pool is closed");
       this.#threads = this.#threads.filter((thread) => !thread.stopped);
       const free = this.#threads.filter((thread) => thread.compiling === undefined);
       free.sort((a, b) => a.followed - b.followed);

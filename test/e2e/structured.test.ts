@@ -1,8 +1,20 @@
+import { writeFileSync } from "node:fs";
+import { join } from "node:path";
 import { afterAll, beforeAll, expect, test } from "vitest";
 import { SCHEMAS, validator } from "../grammar/support.js";
 import { TEST_EOS_TOKEN } from "../support/checkpoint-tokenizer.js";
 import { type Server, startServer } from "../support/server.js";
-import { expectIdle, greedy, ON_CPU, openStream, promptOf, serve, writeQuickModel } from "./helpers.js";
+import {
+  expectIdle,
+  greedy,
+  ON_CPU,
+  openStream,
+  promptOf,
+  sabotage,
+  scratchFolder,
+  serve,
+  writeQuickModel,
+} from "./helpers.js";
 
 /** A random model needs some urging to close what it opens. */
 const URGE_TO_CLOSE = Object.fromEntries([...Buffer.from('"]},@.'), TEST_EOS_TOKEN].map((token) => [token, 3]));
@@ -84,9 +96,14 @@ test("a bad format gets a 400 that names its fault, and a running stream is unha
 test("a seeded reply is the same under preemption on two ranks, beside plain and abandoned streams", async () => {
   const fields = { guided_regex: "([a-z]{3} ){30}", n: 4, max_tokens: 150, logprobs: 1 };
   const textsOf = async (target: Server) => (await complete(fields, target)).map(({ text }) => text);
-  const ranks = ["--dtype", "float32", "--tensor-parallel-size", "2"];
-  const roomy = await serve(folder, ranks);
-  const cramped = await serve(folder, [...ranks, "--num-gpu-blocks-override", "14", "--max-model-len", "200"]);
+  const roomy = await serve(folder, ["-tp", "2"]);
+  // Pretend cards, because only cards keep two steps in flight.
+  const nccl = join(scratchFolder(), "libnccl.so.2");
+  writeFileSync(nccl, "");
+  const cards = [{ name: "Pretend", capability: 90, memoryBytes: 1e9 }];
+  const flags = ["--device", "auto", "--device-ids", "0,0", "--num-gpu-blocks-override", "14", "--max-num-seqs", "8"];
+  const cramped = await serve(folder, flags, sabotage({ cards }, { OCTAVO_NCCL_LIBRARY: nccl }));
+  expect(cramped.log()).toContain("Using CUDA");
   const plain = greedy(promptOf(9), 150);
   const expected = [await textsOf(roomy), (await complete(plain, roomy))[0].text];
   for (const text of expected[0]) expect(text).toMatch(/^([a-z]{3} ){30}$/);
