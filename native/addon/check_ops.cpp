@@ -168,6 +168,11 @@ struct Checker {
     checkApart(op.output, op.qkv, "qkv");
   }
 
+  void operator()(const AddBiasOp& op) const {
+    checkActivations(op.tensor, "tensor", {bf16, f32});
+    checkVector(op.bias, "bias", op.tensor.columns);
+  }
+
   void operator()(const SelectOutputsOp& op) const {
     checkActivations(op.input, "input", {bf16, f32});
     checkActivations(op.output, "output", {op.input.dtype});

@@ -61,6 +61,8 @@ void StepBounds::cover(const Op& op) {
     coverRows(Extent::outputs, select->output);
   } else if (const auto* reduce = std::get_if<AllReduceOp>(&op)) {
     coverRows(Extent::tokens, reduce->tensor);
+  } else if (const auto* add = std::get_if<AddBiasOp>(&op)) {
+    coverRows(Extent::tokens, add->tensor);
   } else if (const auto* gather = std::get_if<AllGatherOp>(&op)) {
     coverRows(Extent::outputs, gather->output);
   } else if (const auto* sample = std::get_if<SampleOp>(&op)) {

@@ -4,7 +4,7 @@
 namespace octavo {
 
 inline constexpr const char* kDTypeNames[] = {"f32", "f16", "bf16", "f8", "i32"};
-inline constexpr const char* kOpNames[] = {"pack",          "embed",     "linear",    "attention",
-                                           "selectOutputs", "allReduce", "allGather", "sample"};
+inline constexpr const char* kOpNames[] = {"pack",      "embed",     "linear", "attention", "selectOutputs",
+                                           "allReduce", "allGather", "sample", "addBias"};
 
 }  // namespace octavo

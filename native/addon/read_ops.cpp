@@ -146,6 +146,7 @@ Op OpReader::read(std::string_view kind, const Fields& op) {
   if (kind == "attention") return attention(op);
   if (kind == "pack") return pack(op);
   if (kind == "embed") return embed(op);
+  if (kind == "addBias") return AddBiasOp{tensor(op, "tensor"), tensor(op, "bias")};
   if (kind == "selectOutputs") return SelectOutputsOp{tensor(op, "input"), tensor(op, "output")};
   if (kind == "allReduce") return AllReduceOp{tensor(op, "tensor")};
   if (kind == "allGather") return AllGatherOp{tensor(op, "input"), tensor(op, "output")};

@@ -144,6 +144,11 @@ struct AttentionOp {
   }
 };
 
+struct AddBiasOp {
+  Tensor tensor;
+  Tensor bias;
+};
+
 struct SelectOutputsOp {
   Tensor input;
   Tensor output;
@@ -164,6 +169,7 @@ struct SampleOp {
   Tensor history;
 };
 
-using Op = std::variant<PackOp, EmbedOp, LinearOp, AttentionOp, SelectOutputsOp, AllReduceOp, AllGatherOp, SampleOp>;
+using Op = std::variant<PackOp, EmbedOp, LinearOp, AttentionOp, SelectOutputsOp, AllReduceOp, AllGatherOp, SampleOp,
+                        AddBiasOp>;
 
 }  // namespace octavo

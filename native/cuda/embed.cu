@@ -1,4 +1,4 @@
-// The two ops that look rows up: embeddings by token, and hidden states by output.
+// The ops that only pick or add rows: embed, addBias and selectOutputs.
 #include "cuda/compile.h"
 #include "cuda/matrix_layout.cuh"
 #include "cuda/numeric.cuh"
@@ -40,6 +40,19 @@ __global__ void __launch_bounds__(kThreads) embed(EmbedOp op, const Step* step) 
   }
 }
 
+// Few threads a block, so that it fits beside the two GEMMs around it.
+__global__ void __launch_bounds__(kThreads / 2) addBias(AddBiasOp op) {
+  letNextKernelStart();
+  const int column = (blockIdx.y * blockDim.x + threadIdx.x) * kRun;
+  if (column >= op.tensor.columns) return;
+  auto sums = loadRun<kRun>(op.bias.row<float>(0) + column);
+  awaitEarlierKernels();
+  bf16* values = op.tensor.row<bf16>(blockIdx.x) + column;
+  const auto stored = loadRun<kRun>(values);
+  for (int i = 0; i < kRun; i++) sums[i] += static_cast<float>(stored[i]);
+  storeRun(values, sums);
+}
+
 __global__ void __launch_bounds__(kThreads) selectOutputs(SelectOutputsOp op, const Step* step) {
   letNextKernelStart();
   const int row = blockIdx.x < step->outputs ? step->output(blockIdx.x).row : -1;
@@ -59,6 +72,14 @@ Launch compile(Context& context, const EmbedOp& op) {
   context.load(embed);
   return [&context, op](const StepShape& shape) {
     context.launch(embed, {dim3(shape.tokens), kThreads}, op, context.step);
+  };
+}
+
+Launch compile(Context& context, const AddBiasOp& op) {
+  require(op.tensor.dtype == DType::bf16 && op.tensor.columns % kRun == 0, "activations must be bf16, in runs of 8");
+  context.load(addBias);
+  return [&context, op](const StepShape& shape) {
+    context.launch(addBias, {dim3(shape.tokens, ceilDivide(op.tensor.columns, kThreads / 2 * kRun)), kThreads / 2}, op);
   };
 }
 

@@ -18,6 +18,7 @@ function operandsOf(op: Op): (Tensor | undefined)[] {
     case "selectOutputs":
     case "allGather":
       return [op.input, op.output];
+    case "addBias":
     case "allReduce":
       return [op.tensor];
     case "sample":

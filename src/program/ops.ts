@@ -160,6 +160,14 @@ export interface AttentionOp {
   outputScale?: number;
 }
 
+/** Adds a vector to each live token row, in place. No model does this: it is what a fused bias is timed against. */
+export interface AddBiasOp {
+  op: "addBias";
+  tensor: Tensor;
+  /** f32 [1, tensor.columns]. */
+  bias: Tensor;
+}
+
 /** Copies the token row that each of the step's outputs names. */
 export interface SelectOutputsOp {
   op: "selectOutputs";
@@ -199,4 +207,5 @@ export interface SampleOp {
   history: Tensor;
 }
 
-export type Op = PackOp | EmbedOp | LinearOp | AttentionOp | SelectOutputsOp | AllReduceOp | AllGatherOp | SampleOp;
+export type Op =
+  PackOp | EmbedOp | LinearOp | AttentionOp | SelectOutputsOp | AllReduceOp | AllGatherOp | SampleOp | AddBiasOp;

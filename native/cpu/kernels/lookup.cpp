@@ -1,4 +1,4 @@
-// The ops that pick rows: embed and selectOutputs.
+// The ops that only pick or add rows: embed, addBias and selectOutputs.
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/layout.h"
 #include "cpu/kernels/rows.h"
@@ -46,6 +46,18 @@ Kernel compile(const EmbedOp& op, Workspace& workspace) {
     }
     forEachRow(workspace, step.tokens,
                [&](int row, int thread) { embedRow(op, step, row, workspace.local.as<float>(thread)); });
+  };
+}
+
+Kernel compile(const AddBiasOp& op, Workspace& workspace) {
+  workspace.local.reserve(sizeof(float) * paddedToLanes(op.tensor.columns));
+  return [op, &workspace](const Step& step) {
+    forEachRow(workspace, step.tokens, [&](int row, int thread) {
+      float* sums = workspace.local.as<float>(thread);
+      widenRow(op.tensor.dtype, addressOf(op.tensor, row), sums, op.tensor.columns);
+      for (int i = 0; i < op.tensor.columns; ++i) sums[i] += op.bias.row<float>(0)[i];
+      narrowRow(op.tensor.dtype, sums, addressOf(op.tensor, row), op.tensor.columns);
+    });
   };
 }
 

@@ -35,7 +35,7 @@ int stagesOf(const Context& context, const LinearOp& op, TileShape shape) {
 
 struct Choice {
   const Variant* variant;
-  int splits, sharers;
+  int tileTokens, splits, sharers;
   int blocks;
   double time;
 };
@@ -46,16 +46,19 @@ Choice estimate(const Context& context, const LinearOp& op, int rows, const Vari
   const int clusterSize = splits * sharers, depthTiles = tilesAlongK(op.weight.dtype, op.weight.columns);
   // Multiprocessors come in groups of 16 or 18, so larger clusters leave some unused.
   const int residentClusters = (clusterSize > 2 ? context.multiprocessors - 12 : context.multiprocessors) / clusterSize;
-  const int tiles = ceilDivide(op.weight.rows, shape.rows() * sharers) * ceilDivide(rows, shape.tokens);
+  // Each sharer's copy must start on a run of 8 tokens.
+  const int tokenTiles = ceilDivide(rows, shape.tokens),
+            tileTokens = roundUp(ceilDivide(rows, tokenTiles), 8 * sharers);
+  const int tiles = ceilDivide(op.weight.rows, shape.rows() * sharers) * tokenTiles;
   const int waves = ceilDivide(tiles, residentClusters);
-  Choice choice{&variant, splits, sharers, ceilDivide(tiles, waves) * clusterSize, INFINITY};
+  Choice choice{&variant, tileTokens, splits, sharers, ceilDivide(tiles, waves) * clusterSize, INFINITY};
   const bool partsFit = (splits - 1) * shape.partBytes() <= stagesOf(context, op, shape) * shape.stageBytes();
   if (splits > 1 && (waves > 1 || depthTiles < splits || !partsFit)) return choice;
 
   const bool blockScaled = op.scales.granularity == WeightScales::block;
   const double products =
       blockScaled ? 129 + shape.tokens * (0.75 * shape.groups + 0.23) : 1.13 * shape.groups * shape.tokens;
-  const double loads = 1.69 * (shape.rows() + double(shape.tokens) / sharers);
+  const double loads = 1.69 * (shape.rows() + double(tileTokens) / sharers);
   const double gathering = splits > 1 ? 380 + 7.8 * shape.tokens * shape.groups * (splits - 1) / splits : 0;
   const double epilogue = 9.2 * shape.tokens + gathering;
   const double block = waves * (ceilDivide(depthTiles, splits) * std::max(products, loads) + epilogue);
@@ -98,11 +101,11 @@ void launchChoice(Context& context, const LinearOp& op, InputScales scales, int 
   const int cluster = choice.splits * choice.sharers;
   if (shape.blocksPerMultiprocessor() == 2 && cluster <= 2) grid = context.oneBlockEach(shape.threads());
   grid.cluster = cluster;
-  context.launch(
-      choice.variant->kernel, grid,
-      {weightMap, mapOf(op.input, kTileRowBytes, shape.tokens / choice.sharers),
-       mapOf(op.residual, outputTileRowBytes(op), shape.tokens), mapOf(op.output, outputTileRowBytes(op), shape.tokens),
-       op, scales, rows, stages, choice.splits, choice.sharers, 1 / op.outputScale, choice.blocks});
+  context.launch(choice.variant->kernel, grid,
+                 {weightMap, mapOf(op.input, kTileRowBytes, choice.tileTokens / choice.sharers),
+                  mapOf(op.residual, outputTileRowBytes(op), choice.tileTokens),
+                  mapOf(op.output, outputTileRowBytes(op), choice.tileTokens), op, scales, rows, choice.tileTokens,
+                  stages, choice.splits, choice.sharers, 1 / op.outputScale, choice.blocks});
 }
 
 }  // namespace

@@ -20,6 +20,7 @@ struct WarpgroupParameters {
   LinearOp op;
   InputScales inputScales;
   int rows;
+  int tileTokens;  // at most the kernel's. Tiles are cut to fit the rows, as copying from past the end is slow.
   int stages;
   int splits;   // blocks of a cluster that share one tile's K
   int sharers;  // blocks of a cluster that take neighbouring weights, and each copy a part of the tokens for all
@@ -70,7 +71,7 @@ class WarpgroupGemm {
         clusterSize_(parameters.splits * parameters.sharers),
         split_(blockIdx.x % parameters.splits),
         weightSpans_(ceilDivide(op_.weight.rows, shape().rows() * parameters.sharers)),
-        tokenTiles_(ceilDivide(parameters.rows, kTokens)) {
+        tokenTiles_(ceilDivide(parameters.rows, parameters.tileTokens)) {
     const int depthTiles = tilesAlongK(op_.weight.dtype, op_.weight.columns);
     firstDepth_ = depthTiles * split_ / parameters.splits;
     endDepth_ = depthTiles * (split_ + 1) / parameters.splits;
@@ -117,7 +118,7 @@ class WarpgroupGemm {
       const int bandStart = index / (kBandTiles * weightSpans_) * kBandTiles;
       const int bandTiles = min(kBandTiles, tokenTiles_ - bandStart), inBand = index - bandStart * weightSpans_;
       const int weightTile = inBand / bandTiles * parameters_.sharers + sharer();
-      visit(Tile{weightTile * shape().rows(), (bandStart + inBand % bandTiles) * kTokens});
+      visit(Tile{weightTile * shape().rows(), (bandStart + inBand % bandTiles) * parameters_.tileTokens});
     }
   }
 
@@ -127,7 +128,7 @@ class WarpgroupGemm {
     prefetchTensorMap(&parameters_.inputMap);
     const uint64_t weightPolicy = cachePolicy(true), inputPolicy = cachePolicy(false);
     const auto copyWeights = [&](Tile tile, int depth, int stage) {
-      barriers_.full[stage].arriveExpecting(shape().stageBytes());
+      barriers_.full[stage].arriveExpecting(shape().weightBytes() + parameters_.tileTokens * kTileRowBytes);
       copyBox(stageAddress(stage), &parameters_.weightMap, depth * (kTileBytes / sizeof(uint64_t)),
               tile.firstRow / kTileRows, barriers_.full[stage], weightPolicy);
     };
@@ -135,7 +136,7 @@ class WarpgroupGemm {
       const uint32_t target = stageAddress(stage) + shape().weightBytes();
       Barrier& full = barriers_.full[stage];
       if (parameters_.sharers > 1) {
-        const int half = sharer() * kTokens / 2;
+        const int half = sharer() * parameters_.tileTokens / 2;
         copyBoxToPair(target + half * kTileRowBytes, &parameters_.inputMap, depth * kTileRowBytes,
                       tile.firstToken + half, full);
       } else {
@@ -241,7 +242,8 @@ class WarpgroupGemm {
     if (!leadsGroup()) return;
     awaitStoresRead();
     Barrier& ready = barriers_.outputReady[group()];
-    ready.arriveExpecting((op_.residual ? shape().outputBytes(op_) : 0) + (scaledByToken() ? shape().scaleBytes() : 0));
+    ready.arriveExpecting((op_.residual ? parameters_.tileTokens * outputRowBytes_ : 0) +
+                          (scaledByToken() ? shape().scaleBytes() : 0));
     if (op_.residual) {
       copyBox(sharedAddress(outputTile()), &parameters_.residualMap, outputByte(tile), tile.firstToken, ready,
               cachePolicy(false));
@@ -285,7 +287,9 @@ class WarpgroupGemm {
   template <bool kGated, typename T>
   __device__ void writeDirectly(Tile tile, const Epilogue& epilogue, int firstRun, const Piece& sums) const {
     const int firstToken = tile.firstToken + 8 * firstRun + threadIdx.x % 4 * 2;
-    const int tokens = weightRowOf(tile) < op_.weight.rows ? parameters_.rows - firstToken : 0;
+    const int tokens = weightRowOf(tile) < op_.weight.rows
+                           ? min(parameters_.rows, tile.firstToken + parameters_.tileTokens) - firstToken
+                           : 0;
     const float gain = op_.gain * parameters_.outputFactor;
     T* output = op_.output.row<T>(firstToken) + epilogue.column(op_);
 #pragma unroll

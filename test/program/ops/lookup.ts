@@ -82,6 +82,21 @@ export function defineLookupCases(define: DefineCase) {
     }
   });
 
+  describe("addBias", () => {
+    for (const columns of [72, 6144]) {
+      define(`columns=${columns}`, {}, (bed, capture) => {
+        const [host, bias] = [randomTensor("bf16", 5, columns, 1), randomTensor("f32", 1, columns, 2)];
+        const tensor = bed.tensor(host);
+        bed.run([{ op: "addBias", tensor, bias: bed.tensor(bias) }], buildStep(Array(5).fill({})), capture);
+        const sumsOf = (row: number) => Float64Array.from(rowOf(host, row), (value, at) => value + rowOf(bias, 0)[at]);
+        expectRows(bed, tensor, 5, (row) => ({
+          values: sumsOf(row),
+          tolerances: sumsOf(row).map((sum) => F32_SLACK * Math.abs(sum)),
+        }));
+      });
+    }
+  });
+
   describe("selectOutputs", () => {
     for (const [dtype, columns] of [
       ["bf16", 72],

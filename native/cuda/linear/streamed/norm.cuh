@@ -40,34 +40,44 @@ class FusedNorm {
   }
 
   // The warps share the tokens out. bf16 inputs leave FP32 enough bits to take the variance in one pass.
-  __device__ void measure() const {
+  __device__ void measure() {
     if constexpr (kLayerNorm) {
       const int warp = warpIndex(), lane = threadIdx.x % kWarp, sharers = kWarps >> tokenBitsOf(rows_);
       const bf16* row = op_.input.row<bf16>(min(warp / sharers, rows_ - 1));
       float2 sums{};
-#pragma unroll 4
-      for (int column = (warp % sharers * kWarp + lane) * 8; column < op_.weight.columns;
-           column += sharers * kWarp * 8) {
-        const auto pairs = loadRun<4>(reinterpret_cast<const uint32_t*>(row + column));
-        for (int i = 0; i < 4; i++) {
-          const auto [x, y] = unpackPair(pairs[i]);
+      constexpr int kInFlight = 4;
+      const int stride = sharers * kWarp * 8;
+      for (int first = (warp % sharers * kWarp + lane) * 8; first < op_.weight.columns; first += kInFlight * stride) {
+        Run<uint32_t, 4> chunks[kInFlight] = {};
+#pragma unroll
+        for (int i = 0; i < kInFlight; i++) {
+          if (first + i * stride < op_.weight.columns) chunks[i] = pairsAt(row + first + i * stride);
+        }
+#pragma unroll
+        for (int i = 0; i < 4 * kInFlight; i++) {
+          const auto [x, y] = unpackPair(chunks[i / 4][i % 4]);
           sums = {sums.x + x + y, sums.y + x * x + y * y};
         }
       }
       sums = reduceLanes(sums, Sum{});
       if (lane == 0) control_.moments[warp] = sums;
       __syncthreads();
+      sums = {};
+#pragma unroll
+      for (int source = 0; source < kWarps; source++) {
+        if (source >= lane * sharers && source < (lane + 1) * sharers) sums = Sum{}(sums, control_.moments[source]);
+      }
+      const float share = fastReciprocal(op_.weight.columns);
+      mean_ = sums.x * share;
+      factor_ = rsqrtf(fmaxf(sums.y * share - mean_ * mean_, 0) + op_.norm.epsilon);
     }
   }
 
-  // For eight inputs of one token, as they are dealt out.
+  // For eight inputs of one token, as they are dealt out. The whole warp must call.
   __device__ void applyToChunk(int token, int column, Run<uint32_t, 4>& pairs) const {
-    if (!kLayerNorm || column >= op_.weight.columns) return;
-    const int sharers = kWarps >> tokenBitsOf(rows_);
-    float2 sums{};
-    for (int i = 0; i < sharers; i++) sums = Sum{}(sums, control_.moments[token * sharers + i]);
-    const float share = fastReciprocal(op_.weight.columns), mean = sums.x * share;
-    const float factor = rsqrtf(fmaxf(sums.y * share - mean * mean, 0) + op_.norm.epsilon);
+    if (!kLayerNorm) return;
+    const float mean = __shfl_sync(kAllLanes, mean_, token), factor = __shfl_sync(kAllLanes, factor_, token);
+    if (column >= op_.weight.columns) return;
     const auto weights = pairsAt(weights_ + column),
                biases = op_.norm.bias ? pairsAt(biases_ + column) : Run<uint32_t, 4>{};
 #pragma unroll
@@ -133,6 +143,7 @@ class FusedNorm {
   Control& control_;
   bf16 *const weights_, *const biases_;
   float squares_[4] = {};
+  float mean_, factor_;  // lane t has token t's
 };
 
 }  // namespace octavo::cuda::streamed

@@ -39,9 +39,12 @@ struct Parameters {
   float outputFactor;
 };
 
-// Tiles come in this order: by batch of row tiles, then along K, then by row tile.
+// A block's row tiles are interleaved with the other blocks', and are counted here from 0 to `tiles`. They come
+// in this order: by batch of row tiles, then along K, then by row tile.
 struct Share {
-  int firstTile, endTile, depthTiles;
+  int tiles, depthTiles;
+
+  __device__ static int rowTile(int tile) { return blockIdx.x + tile * gridDim.x; }
 };
 
 // Tokens are counted in a power of two.

@@ -1,6 +1,6 @@
 // A linear of up to 8 rows, whose cost is reading the weights.
 //
-// Each block owns a run of row tiles, and its eight warps take turns at the depth tiles. A warp streams its tiles
+// Each block owns some row tiles, and its eight warps take turns at the depth tiles. A warp streams its tiles
 // through a ring in shared memory, starting before the previous kernel ends, so memory stays busy between kernels.
 #include "cuda/linear/epilogue.cuh"
 #include "cuda/linear/streamed/input_window.cuh"
@@ -25,13 +25,13 @@ class StreamedGemm {
     WeightRing<kBlockScaled> ring(parameters_, share_, control_, memory_);
     ring.start();
     Inputs inputs(parameters_, share_, memory_);
-    Epilogue epilogue = epilogueOf(share_.firstTile);
+    Epilogue epilogue = epilogueOf(0);
     FusedNorm<Weight, kLayerNorm> norm(parameters_, share_, control_, memory_);
     awaitEarlierKernels();
     inputs.request(0);
     norm.measure();
-    for (int batch = share_.firstTile; batch < share_.endTile; batch += kBatchTiles) {
-      const bool first = batch == share_.firstTile;
+    for (int batch = 0; batch < share_.tiles; batch += kBatchTiles) {
+      const bool first = batch == 0;
       if (!first) epilogue = epilogueOf(batch);
       const auto residual = epilogue.loadResidual(op_, min(warp(), parameters_.rows - 1));
       float sums[kBatchTiles][4] = {};
@@ -43,7 +43,7 @@ class StreamedGemm {
         norm.applyToOperands(operands, depth, first);
 #pragma unroll
         for (int tile = 0; tile < kBatchTiles; tile++) {
-          if (batch + tile >= share_.endTile) break;
+          if (batch + tile >= share_.tiles) break;
           ring.take([&](const uint8_t* weights, float2 scales) { multiply(weights, scales, operands, sums[tile]); });
         }
       }
@@ -65,7 +65,7 @@ class StreamedGemm {
   // In the epilogue a warp has one token, and a lane one row pair of the batch.
   __device__ Epilogue epilogueOf(int batch) const {
     const int tile = batch + lane() / kRowGroup;
-    return Epilogue(op_, tile < share_.endTile ? tile * kTileRows + lane() % kRowGroup : op_.weight.rows);
+    return Epilogue(op_, tile < share_.tiles ? Share::rowTile(tile) * kTileRows + lane() % kRowGroup : op_.weight.rows);
   }
 
   __device__ static void multiply(const uint8_t* tile, float2 scales, const Inputs::Operands& operands,
@@ -122,9 +122,7 @@ __global__ void __launch_bounds__(kThreads, 2) streamedGemm(const __grid_constan
   auto& control = *reinterpret_cast<Control*>(memory + parameters.layout.control);
   const LinearOp& op = parameters.op;
   const int rowTiles = op.weight.rows / kTileRows;
-  const Share share{static_cast<int>(rowTiles * blockIdx.x / gridDim.x),
-                    static_cast<int>(rowTiles * (blockIdx.x + 1) / gridDim.x),
-                    tilesAlongK(op.weight.dtype, op.weight.columns)};
+  const Share share{ceilDivide<int>(rowTiles - blockIdx.x, gridDim.x), tilesAlongK(op.weight.dtype, op.weight.columns)};
 
   letNextKernelStart();
   StreamedGemm<Weight, kBlockScaled, kLayerNorm>(parameters, share, control, memory).run();

@@ -10,7 +10,7 @@ class WeightRing {
  public:
   __device__ WeightRing(const Parameters& parameters, Share share, Control& control, uint8_t* memory)
       : parameters_(parameters), share_(share), control_(control), tiles_(memory + warp_ * kTileBytes) {
-    next_ = {share.firstTile, warp_ < share.depthTiles ? share.firstTile : share.endTile, warp_};
+    next_ = {0, warp_ < share.depthTiles ? 0 : share.tiles, warp_};
   }
 
   __device__ void start() {
@@ -34,18 +34,18 @@ class WeightRing {
 
  private:
   __device__ void advance() {
-    if (++next_.tile < min(next_.batch + kBatchTiles, share_.endTile)) return;
+    if (++next_.tile < min(next_.batch + kBatchTiles, share_.tiles)) return;
     next_.depth += kWarps;
     if (next_.depth >= share_.depthTiles) next_.depth = warp_, next_.batch += kBatchTiles;
     next_.tile = next_.batch;
   }
 
   __device__ void request(int stage) {
-    if (next_.tile >= share_.endTile) return;
+    if (next_.tile >= share_.tiles) return;
     const LinearOp& op = parameters_.op;
     const int lane = threadIdx.x % kWarp;
-    const auto* source =
-        static_cast<const uint8_t*>(op.weight.data) + size_t(next_.tile * share_.depthTiles + next_.depth) * kTileBytes;
+    const auto* source = static_cast<const uint8_t*>(op.weight.data) +
+                         size_t(Share::rowTile(next_.tile) * share_.depthTiles + next_.depth) * kTileBytes;
     const uint32_t target = sharedAddress(tiles_) + stage * kStageBytes;
     Barrier& landed = control_.landed[warp_][stage];
     __syncwarp();
@@ -59,7 +59,7 @@ class WeightRing {
     }
     if (kBlockScaled && lane < 2) {
       copyWord(sharedAddress(&control_.scales[warp_][stage]) + lane * sizeof(float),
-               op.scales.values.row<float>(2 * next_.tile + lane) + next_.depth);
+               op.scales.values.row<float>(2 * Share::rowTile(next_.tile) + lane) + next_.depth);
       landed.arriveWhenCopiesLand();
     }
     advance();
