@@ -104,7 +104,8 @@ function compileTemplates(
 ): Pick<TextModel, "chatTemplate" | "toolTemplate" | "reasoningFormat" | "notes"> {
   if (chat === undefined) return { notes: ["The model has no chat template: chat requests need --chat-template"] };
   const { toolCallParser: parser = detectToolParser(tools ?? chat), reasoningParser } = options;
-  const toolFormat = parser && toolFormatNamed(parser, (spelling) => tokenizer.tokenNamed(spelling) !== undefined);
+  const knows = (marker: string): boolean => chat.includes(marker) || tokenizer.tokenNamed(marker) !== undefined;
+  const toolFormat = parser && toolFormatNamed(parser, knows);
   const reasoningFormat = reasoningParser ? REASONING_PARSERS[reasoningParser] : detectReasoningFormat(chat);
   const neutralize = tokenizer.neutralize.bind(tokenizer);
   const compile = (source: string): ChatTemplate =>

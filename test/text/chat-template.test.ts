@@ -31,6 +31,7 @@ test.each([
   [LATE_SYSTEM, say("user", "user", "assistant", "system"), "⟨user:0⟩⟨user:1⟩⟨assistant:2⟩⟨user:3⟩"],
   ["m.role == 'system'", say("system", "user", "assistant"), "⟨user:0\n\n1⟩⟨assistant:2⟩"],
   [REPEATS, say("user", "user", "assistant", "assistant"), "⟨user:0\n\n1⟩⟨assistant:2\n\n3⟩"],
+  [REPEATS, say("tool", "tool", "user"), "⟨tool:0⟩⟨tool:1\n\n2⟩"],
 ])("roles fit a template that refuses %s (%#)", async (condition, messages, expected) => {
   expect(await prompt({ chatTemplate: toolTemplate({ check: refuseIf(condition) }) }, messages)).toBe(expected);
 });

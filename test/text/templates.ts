@@ -25,11 +25,15 @@ const SPECIALS = ["<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|to
 export const MARKED_VOCABULARY_SIZE = 259 + TAGS.length + SPECIALS.length;
 
 /** The tokenizer gains the families' markers: tags as ordinary tokens, and the others as special ones. */
-export async function loadWithMarkers(options: Partial<TextModelOptions>) {
+export function markedTokenizer() {
   const definition = tokenizerFiles()["tokenizer.json"];
-  const markers = [...TAGS, ...SPECIALS].map((text, index) =>
-    addedToken(259 + index, text, { special: SPECIALS.includes(text) }),
+  const markers = [...TAGS, ...SPECIALS].map((text) =>
+    addedToken(markerId(text), text, { special: SPECIALS.includes(text) }),
   );
-  const added_tokens = [...definition.added_tokens, ...markers];
-  return loadFiles({ "tokenizer.json": { ...definition, added_tokens } }, options);
+  return { ...definition, added_tokens: [...definition.added_tokens, ...markers] };
 }
+
+export const markerId = (text: string) => 259 + [...TAGS, ...SPECIALS].indexOf(text);
+
+export const loadWithMarkers = (options: Partial<TextModelOptions>) =>
+  loadFiles({ "tokenizer.json": markedTokenizer() }, options);

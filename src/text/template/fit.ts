@@ -8,36 +8,46 @@ import type { Traits, Turn, TurnCall } from "./traits.js";
 export function fitTurns(given: Turn[], tools: unknown[], traits: Traits, format: ToolFormat): Turn[] {
   let turns = tools.length > 0 && !traits.tools ? describeTools(given, tools, format) : given;
   if (!traits.parallelCalls) turns = oneCallAtATime(turns);
-  const knowsResults = traits.tools || traits.calls !== undefined;
 
   const fitted: Turn[] = [];
   let lastWasRecast = false;
-  for (let turn of turns) {
+  for (const original of turns) {
     const last = fitted.at(-1);
-    const opensPrompt = fitted.length === 0 || (fitted.length === 1 && last?.role === "system");
-    const misplaced = turn.role === "system" && (!traits.system || (last !== undefined && !traits.laterSystem));
-    const recast = misplaced || (turn.role === "tool" && !knowsResults);
-    if (turn.tool_calls && !traits.calls) turn = callsAsContent(turn, turn.tool_calls, format);
-    else if (misplaced && !(traits.system && opensPrompt)) turn = { role: "user", content: turn.content };
-    else if (recast && !misplaced)
-      turn = { role: "user", content: `<tool_response>\n${turn.content}\n</tool_response>` };
-
-    // Templates that insist on alternating roles count a tool's result on the user's side.
-    const repeats = last?.role === turn.role ? turn.role !== "tool" : last?.role === "tool" && turn.role === "user";
-    const joins = !traits.repeatedRoles || ((recast || lastWasRecast) && last?.role === turn.role);
-    if (last && repeats && joins && !last.tool_calls) {
+    const turn = fitTurn(original, fitted, traits, format);
+    const wasRecast = turn.role !== original.role;
+    if (last && mustMerge(last, turn, traits, wasRecast || lastWasRecast)) {
       fitted[fitted.length - 1] = { ...last, ...turn, role: last.role, content: join(last.content, turn.content) };
     } else {
       fitted.push(turn);
     }
-    lastWasRecast = recast && turn.role === "user";
+    lastWasRecast = wasRecast;
   }
-  if (!traits.calls?.nullContent) return fitted;
-  return fitted.map((turn) => (turn.tool_calls ? { ...turn, content: null } : turn));
+  return traits.calls?.nullContent
+    ? fitted.map((turn) => (turn.tool_calls ? { ...turn, content: null } : turn))
+    : fitted;
 }
 
-function join(...paragraphs: (string | null)[]): string {
-  return paragraphs.filter(Boolean).join("\n\n");
+function fitTurn(turn: Turn, earlier: Turn[], traits: Traits, format: ToolFormat): Turn {
+  const { role, content, tool_calls: calls } = turn;
+  if (calls && !traits.calls) return callsAsContent(turn, calls, format);
+  if (role === "tool" && !traits.tools && !traits.calls) {
+    return { role: "user", content: `<tool_response>\n${content}\n</tool_response>` };
+  }
+  if (role !== "system") return turn;
+  const fits = traits.system && (traits.laterSystem || earlier.every((other) => other.role === "system"));
+  return fits ? turn : { role: "user", content };
+}
+
+function mustMerge(last: Turn, turn: Turn, traits: Traits, eitherWasRecast: boolean): boolean {
+  // Templates that insist on alternating roles count a tool's result on the user's side.
+  if (last.role === "tool") return turn.role === "user" && !traits.repeatedRoles;
+  if (last.role !== turn.role || last.tool_calls) return false;
+  return turn.role === "system" ? !traits.laterSystem : eitherWasRecast || !traits.repeatedRoles;
+}
+
+/** Not Array.join, which would copy the whole text again for each message that is merged into it. */
+function join(first: string | null, second: string | null): string {
+  return first && second ? `${first}\n\n${second}` : first || second || "";
 }
 
 function describeTools(turns: Turn[], tools: unknown[], format: ToolFormat): Turn[] {

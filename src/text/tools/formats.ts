@@ -156,6 +156,6 @@ export function detectToolParser(template: string): ToolParserName | undefined {
 }
 
 /** Mistral changed its spelling in the tokenizer that brought an [ARGS] token. */
-export function toolFormatNamed(name: ToolParserName, hasToken: (spelling: string) => boolean): ToolFormat {
-  return name === "mistral" && hasToken("[ARGS]") ? MISTRAL_ARGS : PARSERS[name];
+export function toolFormatNamed(name: ToolParserName, modelKnows: (marker: string) => boolean): ToolFormat {
+  return name === "mistral" && modelKnows("[ARGS]") ? MISTRAL_ARGS : PARSERS[name];
 }

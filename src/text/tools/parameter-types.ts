@@ -28,7 +28,8 @@ export function typesOf(schema: unknown, root: unknown): Set<string> {
   const reached = new Set([schema]);
   for (const next of reached) {
     if (!isJsonObject(next)) continue;
-    for (const type of [next.type ?? []].flat()) types.add(type === "integer" ? "number" : String(type));
+    for (const type of [next.type].flat())
+      if (typeof type === "string") types.add(type === "integer" ? "number" : type);
     if (Array.isArray(next.enum)) for (const value of next.enum) types.add(jsonType(value));
     if ("const" in next) types.add(jsonType(next.const));
     for (const branch of [next.anyOf, next.oneOf, next.allOf].flat()) reached.add(branch);
