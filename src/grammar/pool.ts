@@ -23,7 +23,7 @@ const MOST_MOVES = 3;
 /** A thread computes about this many masks during a forward pass. More sequences get a copy of their grammar. */
 const CROWD = 32;
 
-/** Threads start as they are needed. A grammar is compiled on an idle one if possible, where it delays no stream. */
+/** Threads start as they are needed. While there are enough, no two grammars in use share one, or delay each other. */
 export class GrammarPool {
   readonly #options: PoolOptions;
   #threads: GrammarThread[] = [];
@@ -76,9 +76,11 @@ export class GrammarPool {
       this.#threads = this.#threads.filter((thread) => !thread.stopped);
       const free = this.#threads.filter((thread) => thread.compiling === undefined);
       free.sort((a, b) => a.followed - b.followed);
-      const holder = free.find((thread) => thread.holds(key));
-      const crowded = holder && holder.followed >= CROWD && (free[0].followed === 0 || this.#mayGrow);
-      if (holder && !crowded) return use(holder);
+      const hasRoom = ({ followed, lastFollowed }: GrammarThread): boolean =>
+        followed === 0 || (lastFollowed === key && followed < CROWD);
+      const mustShare = free[0]?.followed !== 0 && !this.#mayGrow;
+      const holder = free.find((thread) => thread.holds(key) && (mustShare || hasRoom(thread)));
+      if (holder) return use(holder);
       const compilation = this.#compilations.get(key) ?? this.#startCompiling(key, grammar, free);
       await (compilation ?? Promise.race(this.#compilations.values()).catch(() => {}));
     }

@@ -17,6 +17,8 @@ export class GrammarThread {
   compiling: string | undefined;
   /** How many sequences it follows. */
   followed = 0;
+  /** The grammar of the newest of them. */
+  lastFollowed: string | undefined;
   stopped = false;
   /** The sequence whose mask ran out of time. */
   culprit: number | undefined;
@@ -76,6 +78,7 @@ export class GrammarThread {
   async follow(task: FollowTask): Promise<void> {
     this.#cache.delete(task.key);
     this.#cache.add(task.key);
+    this.lastFollowed = task.key;
     if (this.followed++ === 0) this.#watch();
     try {
       await this.#pool.run(task, { name: "follow" });

@@ -8,7 +8,8 @@ import { maskWords } from "../../src/program/step-layout.js";
 import { END, json, TOKENS, table } from "./support.js";
 
 const PATIENCE = { timeout: 30_000, interval: 5 };
-const ebnf = (source: string): Grammar => ({ kind: "ebnf", source, field: "grammar" });
+/** Each mask takes longer than the one before. */
+const AMBIGUOUS: Grammar = { kind: "ebnf", source: 'root ::= root root | "a"', field: "grammar" };
 const ABC: Grammar = { kind: "text", text: "abc" };
 const [A, B, C] = Buffer.from("abc");
 
@@ -90,11 +91,19 @@ test("a compilation takes an idle thread, and delays no masks", async () => {
   expect([await bystander.allowed(), settled]).toEqual([[B], false]);
 });
 
+test("slow masks delay no other grammar, even one that was compiled on their thread", async () => {
+  const pool = createPool({ threads: 2, maskMs: 1e6 });
+  const quick = await pool.compile(ABC, [END]);
+  const slow = follow(await pool.compile(AMBIGUOUS, [END]));
+  for (let count = 0; count < 3000; count++) slow.draw(A);
+  expect([await follow(quick).allowed(), slow.channel.hasMask(3000)]).toEqual([[A], false]);
+});
+
 test("a mask past its deadline fails its own sequence alone", async () => {
   useFakeTimers();
   const pool = createPool({ threads: 1, compileMs: 2e9, maskMs: 1e5 });
   const bystander = follow(await pool.compile(ABC, [END]));
-  const ambiguous = follow(await pool.compile(ebnf('root ::= root root | "a"'), [END]));
+  const ambiguous = follow(await pool.compile(AMBIGUOUS, [END]));
   await Promise.all([bystander.allowed(), ambiguous.allowed()]);
   for (let count = 0; count < 3000; count++) ambiguous.draw(A);
   const failsInTime = () => vi.advanceTimersByTime(2e5) && ambiguous.channel.failed;
