@@ -36,7 +36,7 @@ const formatOf = (schema: unknown) => ({
   response_format: { type: "json_schema", json_schema: { name: "x", schema } },
 });
 
-test("replies that finish are valid, under many schemas", { timeout: 120_000 }, async () => {
+test("replies that finish are valid, under many schemas", async () => {
   for (const [name, schema] of Object.entries(SCHEMAS)) {
     const validate = validator(schema);
     const choices = await complete({ ...formatOf(schema), n: 4, logit_bias: URGE_TO_CLOSE });
