@@ -37,6 +37,8 @@ export function* readJson(text: string, limits: JsonLimits): Steps<unknown> {
   return yield* new Reader(text, limits).document();
 }
 
+/** An array is copied in one go as it grows. This many ids still fill a context of a million tokens. */
+const MAX_ITEMS = 2 ** 20;
 const CHARACTERS_PER_STEP = 16_384;
 const SCALAR = /-?(?:0|[1-9]\d{0,999})(?:\.\d{1,999})?(?:[eE][+-]?\d{1,999})?|true|false|null/y;
 /** A bounded stretch of a string that does not end inside an escape. */
@@ -71,6 +73,7 @@ class Reader {
     if (this.#accept(closer)) return container;
     let index = 0;
     do {
+      if (index === MAX_ITEMS) throw new JsonError(`holds an array of more than ${MAX_ITEMS} items`);
       const key = isArray ? index++ : yield* this.#key(container);
       container[key] = this.#scalarIsNext() ? this.#scalar(container, key) : yield* this.#compound(depth + 1);
       if (this.#stepIsOver()) yield;

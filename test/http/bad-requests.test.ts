@@ -110,6 +110,7 @@ test.each([
   ["Latin-1", Buffer.from('{"prompt": "é"}', "latin1"), 400, /UTF-8/],
   ["deep nesting", `{"a":${"[".repeat(64)}${"]".repeat(64)}}`, 400, /more than 64 levels/],
   ["too many values", { a: many(LIMITS.bodyValues, {}) }, 400, /more than 200000 strings/],
+  ["too many ids", { prompt: many(2 ** 20 + 1, 1) }, 400, /more than 1048576 items/],
   ["a 10 MB prompt", { prompt: "word ".repeat(2e6) }, 400, /maximum context length is 512 tokens/],
   ["too many bytes", { prompt: "a".repeat(LIMITS.bodyBytes) }, 413, /larger than 16777216 bytes/],
   ["another model", { prompt: "a", model: "gpt-4" }, 404, /gpt-4.*acme\/tiny/],
