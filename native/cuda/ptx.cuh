@@ -125,6 +125,12 @@ __device__ inline void copyOrZero(uint32_t target, const void* source, bool pres
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(present ? 16 : 0)
                : "memory");
 }
+__device__ inline void copyOrZero(uint32_t target, const void* source, bool present, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+               :
+               : "r"(target), "l"(source), "r"(present ? 16 : 0), "l"(policy)
+               : "memory");
+}
 __device__ inline void copyWord(uint32_t target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }

@@ -17,8 +17,9 @@ struct Parameters {
   float* parts;        // [part of a split sequence][head][Mean]
   unsigned* arrivals;  // [first part of a split sequence][block]; zero between launches
   int stages;          // 2 or 3
-  int headTiles;       // blocks for each KV head
-  int placeHolders;    // blocks that stay until their wait even with no work
+
+  int headTiles;     // blocks for each KV head
+  int placeHolders;  // blocks that stay until their wait even with no work
 };
 
 // A weighted mean of values, with the base-2 logarithm of its weight, so that means can be merged.
@@ -128,8 +129,9 @@ class Decoder {
       const uint32_t row = block < 0 ? kAbsentRow : keyRowOf(op_, block, kvHead_, piece * kKeys + threadIdx.x % kKeys);
       const uint32_t target = sharedAddress(ring(threadIdx.x / kWarp) + stage * kStageBytes);
       const auto* cache = static_cast<const uint8_t*>(op_.cache.data);
-      Rows::template copyRows<kKeys>(target, cache, row);
-      Rows::template copyRows<kKeys>(target + kKeys * Rows::kPitch, cache + op_.blockSize * Rows::kRowBytes, row);
+      Rows::template copyRows<kKeys>(target, cache, row, cachePolicy(true));
+      Rows::template copyRows<kKeys>(target + kKeys * Rows::kPitch, cache + op_.blockSize * Rows::kRowBytes, row,
+                                     cachePolicy(true));
     }
     commitCopies();
   }
@@ -260,7 +262,9 @@ Launch compileDecode(Context& context, const AttentionOp& op) {
     const auto wide = context.load(decode<kHeadSize, Cached, kWideWarps>),
                narrow = context.load(decode<kHeadSize, Cached, 1>);
     return [=, &context](const StepShape& shape) {
-      const int blocks = shape.decodeCount * blocksPerPart, stages = shape.narrowDecode ? 2 : deepest;
+      const int blocks = shape.decodeCount * blocksPerPart;
+      // With many waves of blocks, a third resident block hides more than a third stage.
+      const int stages = shape.decodedSequences * blocksPerPart > 6 * context.multiprocessors ? 2 : deepest;
       Grid grid{dim3(blocks), kWideWarps * kWarp, sharedBytes(stages)};
       if (shape.narrowDecode) {
         grid = {dim3(blocks), kWarp, Decoder<kHeadSize, Cached, 1>::sharedBytes(stages)};

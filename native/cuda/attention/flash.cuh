@@ -27,14 +27,15 @@ struct HeadRows {
 
   // The warp copies kRows (at most 32) rows. Lane l passes the cache row of row l, or kAbsentRow.
   template <int kRows>
-  __device__ static void copyRows(uint32_t target, const uint8_t* cache, uint32_t laneRow) {
+  __device__ static void copyRows(uint32_t target, const uint8_t* cache, uint32_t laneRow, uint64_t policy) {
     static_assert(kRows * kChunks % kWarp == 0);
 #pragma unroll
     for (int first = 0; first < kRows * kChunks; first += kWarp) {
       const int index = first + threadIdx.x % kWarp, row = index / kChunks, byte = index % kChunks * 16;
       const uint32_t cacheRow = __shfl_sync(kAllLanes, laneRow, row);
       const bool present = cacheRow != kAbsentRow;
-      copyOrZero(target + row * kPitch + byte, cache + size_t(present ? cacheRow : 0) * kRowBytes + byte, present);
+      copyOrZero(target + row * kPitch + byte, cache + size_t(present ? cacheRow : 0) * kRowBytes + byte, present,
+                 policy);
     }
   }
 };

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads)
   const auto* cache = static_cast<const uint8_t*>(op.cache.data);
   uint32_t cacheRow = block.cacheRowOf(*step, block.firstKey() + myKey);
   const auto copy = [&](uint32_t target, const uint8_t* source) {
-    Rows::template copyRows<kWarpKeys>(target + warp * kWarpKeys * Rows::kPitch, source, cacheRow);
+    Rows::template copyRows<kWarpKeys>(target + warp * kWarpKeys * Rows::kPitch, source, cacheRow, cachePolicy(false));
   };
   awaitEarlierKernels();
   copy(keys, cache);
