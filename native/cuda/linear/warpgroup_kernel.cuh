@@ -162,6 +162,11 @@ class WarpgroupGemm {
         copyInputs(tile, depth, cursor.stage);
       }
     });
+    // A release that crosses the cluster can lag by microseconds, and faults if it finds its block gone.
+#pragma unroll 1
+    for (int stage = 0; stage < parameters_.stages; stage++, cursor.advance(parameters_.stages)) {
+      barriers_.empty[cursor.stage].wait(cursor.parity ^ 1);
+    }
   }
 
   __device__ void startProducts(Sums& sums, int stage, bool accumulate) const {
@@ -270,7 +275,7 @@ class WarpgroupGemm {
         sendAcrossCluster(target + run * kWarpgroup * sizeof(float4), sums[run],
                           inClusterBlock(landed.address(), finisher));
       }
-      return;
+      return meetCluster();  // stays while its parts travel: the finishers arrive by exiting
     }
     if (leadsGroup()) landed.arriveExpecting(others * shape().partBytes());
     landed.wait(0);
@@ -368,7 +373,6 @@ class WarpgroupGemm {
       finish(tile, epilogue, sums);
     });
 
-    if (parameters_.sharers > 1) meetCluster();  // the other block may still signal this one's barriers
     if (leadsGroup()) awaitStoresRead();
   }
 
