@@ -17,9 +17,8 @@ struct Parameters {
   float* parts;        // [part of a split sequence][head][Mean]
   unsigned* arrivals;  // [first part of a split sequence][block]; zero between launches
   int stages;          // 2 or 3
-
-  int headTiles;     // blocks for each KV head
-  int placeHolders;  // blocks that stay until their wait even with no work
+  int headTiles;       // blocks for each KV head
+  int placeHolders;    // blocks that stay until their wait even with no work
 };
 
 // A weighted mean of values, with the base-2 logarithm of its weight, so that means can be merged.

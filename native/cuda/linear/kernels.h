@@ -15,7 +15,7 @@ constexpr int kInputScalePadding = 256;
 // Applies the op's norm and quantisation to its input, giving `prepared`.
 RowLaunch compileInputPreparation(Context& context, const LinearOp& op, const Tensor& prepared, InputScales scales);
 
-// Up to kStreamedRows rows of bf16. It can apply a norm of up to this width by itself.
+// Up to kStreamedRows rows of bf16. It applies the op's norm itself, up to kWidestStreamedNorm columns.
 RowLaunch compileStreamedGemm(Context& context, const LinearOp& op);
 constexpr int kWidestStreamedNorm = 8192;
 

@@ -47,7 +47,8 @@ class StreamedGemm {
           ring.take([&](const uint8_t* weights, float2 scales) { multiply(weights, scales, operands, sums[tile]); });
         }
       }
-      first ? norm.publish() : __syncthreads();  // the last batch's sums have been read
+      if (first) norm.publish();
+      if (!first) __syncthreads();  // the last batch's sums have been read
       publish(sums);
       __syncthreads();
       if (warp() < parameters_.rows) finish(epilogue, norm.sumScale(warp()), residual);
@@ -87,7 +88,6 @@ class StreamedGemm {
     for (int column = 0; column < 2; column++) {
       const int token = lane() % 4 * 2 + column;
       if (token >= parameters_.rows) break;
-
 #pragma unroll
       for (int tile = 0; tile < kBatchTiles; tile++) {
         sumsOf(token).pairs[warp()][tile][lane() / 4] = {sums[tile][column], sums[tile][column + 2]};
@@ -138,7 +138,6 @@ auto kernelFor(const LinearOp& op) {
 Layout layOut(const LinearOp& op, int rows, int sharedBytes) {
   const int inputBytes = kWarps * InputWindow<f8>::kBytes;
   const int sumBytes = rows * sizeof(TokenSums);
-
   const int stages =
       std::min<int>(kMaxStages, (sharedBytes - inputBytes - sumBytes - normBytes(op) - sizeof(Control)) / kStageBytes);
   const int inputs = stages * kStageBytes;

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <span>
 
-#include "cuda/linear/warpgroup_kernel.cuh"
+#include "cuda/linear/warpgroup/kernel.cuh"
 #include "cuda/tensor_map.h"
 
 namespace octavo::cuda {
@@ -40,7 +40,7 @@ struct Choice {
   double time;
 };
 
-// In nanoseconds, fitted to a sweep of every choice over nine shapes on an H100. It picks within 3% of the best.
+// In nanoseconds, fitted to a sweep of every choice over nine shapes on an H100. Its pick averages 3% off the best.
 Choice estimate(const Context& context, const LinearOp& op, int rows, const Variant& variant, int splits, int sharers) {
   const TileShape shape = variant.shape;
   const int clusterSize = splits * sharers, depthTiles = tilesAlongK(op.weight.dtype, op.weight.columns);

@@ -1,0 +1,124 @@
+// How one consumer warpgroup's sums leave the block.
+#pragma once
+
+#include "cuda/linear/epilogue.cuh"
+#include "cuda/linear/warpgroup/shape.cuh"
+
+namespace octavo::cuda {
+
+template <int kTokens>
+class TileWriter {
+  static constexpr int kRuns = kTokens / 8;
+  static constexpr int kPieceRuns = kRuns < 8 ? kRuns : 8;
+  using Piece = float[kPieceRuns][4];
+
+ public:
+  __device__ TileWriter(const WarpgroupParameters& parameters, int group, uint8_t* outputTile, float* tokenScales,
+                        Barrier& ready)
+      : parameters_(parameters),
+        op_(parameters.op),
+        group_(group),
+        outputTile_(outputTile),
+        tokenScales_(reinterpret_cast<float2*>(tokenScales)),
+        ready_(ready) {}
+
+  __device__ ~TileWriter() {
+    if (leadsGroup()) awaitStoresRead();
+  }
+
+  // Fetches what the epilogue needs.
+  __device__ void prepare(Tile tile) const {
+    if (!leadsGroup()) return;
+    awaitStoresRead();
+    ready_.arriveExpecting((op_.residual ? parameters_.tileTokens * outputRowBytes_ : 0) +
+                           (scaledByToken() ? kTokens * sizeof(float) : 0));
+    if (op_.residual) {
+      copyBox(sharedAddress(outputTile_), &parameters_.residualMap, outputByte(tile), tile.firstToken, ready_,
+              cachePolicy(false));
+    }
+    if (scaledByToken()) {
+      copyBulk(sharedAddress(tokenScales_), parameters_.inputScales + tile.firstToken, kTokens * sizeof(float), ready_,
+               cachePolicy(false));
+    }
+    if (outputRowBytes_ > 0) prefetchTensorMap(&parameters_.outputMap);
+  }
+
+  // One copy of the code serves every piece: a block with one tile waits for each instruction to come from memory.
+  __device__ void finish(Tile tile, const Epilogue& epilogue, const float (&sums)[kRuns][4]) {
+    ready_.wait(parity_);
+    parity_ ^= 1;
+#pragma unroll 1
+    for (int firstRun = 0; firstRun < kRuns; firstRun += kPieceRuns) {
+      Piece piece;
+#pragma unroll
+      for (int run = 0; run < kRuns; run += kPieceRuns) {
+        if (run != firstRun && kRuns > kPieceRuns) continue;
+        memcpy(piece, sums[run], sizeof(piece));
+        pin(piece);  // keeps this a branch, not a selection for every value
+      }
+      op_.gated ? write<true>(tile, epilogue, firstRun, piece) : write<false>(tile, epilogue, firstRun, piece);
+    }
+    exposeToAsyncUnits();
+    syncThreads(group_ + 1, kWarpgroup);
+    if (leadsGroup() && outputRowBytes_ > 0) {
+      storeBox(&parameters_.outputMap, outputByte(tile), tile.firstToken, sharedAddress(outputTile_));
+    }
+  }
+
+ private:
+  template <bool kGated, typename T>
+  __device__ void writeDirectly(Tile tile, const Epilogue& epilogue, int firstRun, const Piece& sums) const {
+    const int firstToken = tile.firstToken + 8 * firstRun + threadIdx.x % 4 * 2;
+    const int tokens = tile.weightRow() < op_.weight.rows
+                           ? min(parameters_.rows, tile.firstToken + parameters_.tileTokens) - firstToken
+                           : 0;
+    const float gain = op_.gain * parameters_.outputFactor;
+    T* output = op_.output.row<T>(firstToken) + epilogue.column(op_);
+#pragma unroll
+    for (int i = 0; i < 2 * kPieceRuns; i++) {
+      if (i / 2 * 8 + i % 2 < tokens) {
+        output[0] = T(gain * sums[i / 2][i % 2]);
+        if (!kGated) output[kRowGroup] = T(gain * sums[i / 2][i % 2 + 2]);
+      }
+      output += (i % 2 ? 7 : 1) * op_.output.stride;
+    }
+  }
+
+  template <bool kGated>
+  __device__ void write(Tile tile, const Epilogue& epilogue, int firstRun, Piece& sums) const {
+    if (scaledByToken()) {
+#pragma unroll
+      for (int run = 0; run < kPieceRuns; run++) {
+        const float2 scales = tokenScales_[4 * (firstRun + run) + threadIdx.x % 4];
+        sums[run][0] *= scales.x, sums[run][1] *= scales.y, sums[run][2] *= scales.x, sums[run][3] *= scales.y;
+      }
+    }
+    epilogue.apply(op_, kGated, sums, op_.quantize.granularity == InputQuantization::fixed ? op_.quantize.scale : 1);
+    const OutputTile<kPieceRuns, kGated> output(outputTile_ + 8 * firstRun * outputRowBytes_);
+    if (op_.output.dtype == DType::f32) {
+      writeDirectly<kGated, float>(tile, epilogue, firstRun, sums);
+    } else if (kGated && outputRowBytes_ == 0) {
+      writeDirectly<kGated, f8>(tile, epilogue, firstRun, sums);
+    } else if (op_.output.dtype == DType::f8) {
+      output.writeNarrow(sums, op_.gain * parameters_.outputFactor);
+    } else if (op_.residual) {
+      output.template writeWide<true>(sums, op_.gain);
+    } else {
+      output.template writeWide<false>(sums, op_.gain);
+    }
+  }
+
+  __device__ bool scaledByToken() const { return parameters_.inputScales != nullptr; }
+  __device__ int outputByte(Tile tile) const { return (tile.firstRow / kWarpgroupRows + group_) * outputRowBytes_; }
+
+  const WarpgroupParameters& parameters_;
+  const LinearOp& op_;
+  const int group_;
+  uint8_t* const outputTile_;
+  float2* const tokenScales_;
+  Barrier& ready_;
+  const int outputRowBytes_ = outputTileRowBytes(op_);
+  int parity_ = 0;
+};
+
+}  // namespace octavo::cuda
