@@ -80,7 +80,8 @@ function report(error: Error): void {
   keepingEndInView(() => problem.replaceChildren(error.message));
   if (!(error instanceof KeyRefused)) return;
   showSettings(true);
-  keyField.focus();
+  // The answer to a key check can come while the user is typing a message.
+  if (draft.value === "" && (running || keyField.value === "")) keyField.focus();
 }
 
 async function connect(): Promise<void> {
