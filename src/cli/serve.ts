@@ -42,10 +42,13 @@ async function findModel(flags: ServeFlags, logger: Logger): Promise<Model> {
   const dummy = flags.loadFormat === "dummy";
   const known = existsSync(name) ? undefined : findInCatalogue(name);
   const hubName = known && !name.includes("/") ? known.hubId : name;
-  const folder =
-    known && dummy ? undefined : await resolveModelFolder(hubName, { revision, downloadDir, weights: !dummy, logger });
-  const source = await readModelSource({ folder, name, dummy, overrides: flags.hfOverrides });
-  return { source, summary: summarizeModel(source) };
+  const readModel = async (folder?: string): Promise<Model> => {
+    const source = await readModelSource({ folder, name, dummy, overrides: flags.hfOverrides });
+    return { source, summary: summarizeModel(source) };
+  };
+  if (known && dummy) return readModel();
+  const options = { revision, downloadDir, weights: !dummy, logger, checkConfig: readModel };
+  return readModel(await resolveModelFolder(hubName, options));
 }
 
 async function loadText({ source }: Model, flags: ServeFlags): Promise<TextModel> {

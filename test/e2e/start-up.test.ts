@@ -1,13 +1,14 @@
 import { expect, test } from "vitest";
-import { spawnCli } from "../support/server.js";
+import { REPO, startMockHub } from "../checkpoint/hub/mock-hub.js";
+import { type ServerOptions, spawnCli } from "../support/server.js";
 import { greedy, ON_CPU, promptOf, sabotage, scratchFolder, serve, writeQuickModel } from "./helpers.js";
 
 const folder = await writeQuickModel();
 const brokenFolder = await writeQuickModel({ edit: (tensors) => tensors.delete("model.norm.weight") });
 const offline = { env: { HF_HUB_OFFLINE: "1", HF_HUB_CACHE: scratchFolder() } };
 
-async function expectRefusal(args: string[], message: RegExp) {
-  const cli = spawnCli(["serve", "--port", "0", ...ON_CPU, ...args], offline);
+async function expectRefusal(args: string[], message: RegExp, options: ServerOptions = offline) {
+  const cli = spawnCli(["serve", "--port", "0", ...ON_CPU, ...args], options);
   expect(await cli.exited).toBe(1);
   expect(cli.log()).toMatch(message);
   expect(cli.log()).not.toMatch(/^\s+at /m);
@@ -25,6 +26,13 @@ test.each([
   ["a missing tensor", [brokenFolder, "-tp", "2"], /^error: .*model\.norm\.weight/m],
   ["a missing template", [folder, "--chat-template", "absent.jinja"], /absent\.jinja/],
 ])("%s stops the start with a plain message", (_, args, message) => expectRefusal(args, message));
+
+test("an unsupported model is refused before its weights are downloaded", async () => {
+  const hub = await startMockHub({ "config.json": '{"model_type": "mamba"}', "model.safetensors": "weights" });
+  const env = { HF_ENDPOINT: hub.url, HF_HUB_CACHE: scratchFolder(), HF_HUB_OFFLINE: "", no_proxy: "127.0.0.1" };
+  await expectRefusal([REPO], /model_type is "mamba", which is not supported/, { env });
+  expect(hub.transfers().map(({ url }) => url.split("/").at(-1))).toEqual(["config.json"]);
+});
 
 test("a port in use is refused before the model is read", async () => {
   const server = await serve(folder);

@@ -15,6 +15,8 @@ export interface ResolveOptions {
   /** False fetches only the config and the tokenizer. */
   weights: boolean;
   logger: Pick<Logger, "info" | "warn">;
+  /** Called once a download's folder holds config.json. If it rejects, nothing more is fetched. */
+  checkConfig?(folder: string): Promise<unknown>;
 }
 
 const HUB_ID = /^(?!.*--)\w[\w.-]*(\/\w[\w.-]*)?$/;
@@ -45,7 +47,7 @@ function describeFailure(error: NodeJS.ErrnoException, repo: string, settings: H
 }
 
 async function resolveRepo(repo: string, options: ResolveOptions): Promise<string> {
-  const { revision = "main", weights, logger } = options;
+  const { revision = "main", weights, logger, checkConfig } = options;
   const settings = await readHubSettings(options.downloadDir);
   const cache = new RepoCache(settings.cacheFolder, repo);
   const cached = await findCached(cache, revision, weights);
@@ -62,7 +64,7 @@ async function resolveRepo(repo: string, options: ResolveOptions): Promise<strin
   const client = new HubClient(settings, repo, revision);
   try {
     const listing = await client.list(AbortSignal.timeout(cached ? UPDATE_CHECK_MS : settings.listingTimeoutMs));
-    await fillSnapshot({ client, cache, listing, logger }, weights);
+    await fillSnapshot({ client, cache, listing, logger, checkConfig }, weights);
     // Last, so that an interrupted update leaves the branch on its old, whole snapshot.
     await cache.writeRef(revision, listing.commit);
     return cache.snapshotFolder(listing.commit);

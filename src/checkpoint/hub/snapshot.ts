@@ -13,6 +13,7 @@ export interface SnapshotJob {
   cache: RepoCache;
   listing: Listing;
   logger: Pick<Logger, "info">;
+  checkConfig?(folder: string): Promise<unknown>;
 }
 
 const PARALLEL_FILES = 8;
@@ -74,6 +75,7 @@ async function downloadMissing(job: SnapshotJob, names: string[], what: string):
 export async function fillSnapshot(job: SnapshotJob, weights: boolean): Promise<void> {
   const { commit, files } = job.listing;
   await downloadMissing(job, ["config.json"], "config");
+  await job.checkConfig?.(job.cache.snapshotFolder(commit));
   const present = [...OPTIONAL_FILES, ...(weights ? [INDEX_FILE] : [])].filter((name) => files.has(name));
   await downloadMissing(job, present, "tokenizer");
   if (!weights) return;
