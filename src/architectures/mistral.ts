@@ -7,6 +7,12 @@ export function slidingWindow(config: Config): number {
   return config.isNull("sliding_window") ? 0 : config.count("sliding_window", 4096);
 }
 
+/** Whether `layer_types` gives the layer a window. Undefined if the config has no such list. */
+export function markedSliding(config: Config, layer: number): boolean | undefined {
+  return config.has("layer_types") ? config.list("layer_types")[layer] === "sliding_attention" : undefined;
+}
+
 export function mistral(config: Config): Architecture {
-  return llamaFamily(config, { window: () => slidingWindow(config), defaults: { maxPositions: 131_072 } });
+  const window = (layer: number): number => ((markedSliding(config, layer) ?? true) ? slidingWindow(config) : 0);
+  return llamaFamily(config, { window, defaults: { maxPositions: 131_072 } });
 }

@@ -11,7 +11,9 @@ const METHODS: Record<string, (config: Config) => Format> = {
 };
 
 export function recognizeFormat(config: Config): Format {
-  if (!config.has("quantization_config")) return UNQUANTIZED;
-  const quantization = config.section("quantization_config");
+  // Until late 2024, llm-compressor wrote the second name.
+  const key = ["quantization_config", "compression_config"].find((name) => config.has(name));
+  if (!key) return UNQUANTIZED;
+  const quantization = config.section(key);
   return quantization.lookUp("quant_method", METHODS)(quantization);
 }

@@ -72,6 +72,7 @@ describe("options of a config", () => {
     ["llama", { rope_scaling: { type: "linear", factor: 4 }, hidden_act: "gelu" }],
     ["llama", { rope_scaling: undefined, rope_theta: undefined, rope_parameters: yarn }],
     ["mistral", { sliding_window: null }],
+    ["mistral", { layer_types: ["full_attention", "sliding_attention"] }],
     ["qwen2", { use_sliding_window: true, sliding_window: 6, max_window_layers: 1 }],
     ["qwen2", { use_sliding_window: false, sliding_window: 6, max_window_layers: 0 }],
     ["qwen3", { attention_bias: true, head_dim: 32 }],

@@ -98,6 +98,12 @@ describe("the summary", () => {
     });
   });
 
+  test("reads the format from compression_config where there is no quantization_config", () => {
+    const older = { compression_config: TEST_FORMATS.channel.quantizationConfig };
+    expect(summarize(older).format).toBe("FP8 per channel, dynamic activation scales");
+    expect(summarize({ ...older, quantization_config: { quant_method: "fp8" } }).format).toMatch(/^FP8 per tensor/);
+  });
+
   test.each([
     [{ type: "linear", factor: 2 }, 2048],
     [{ type: "yarn", factor: 4, original_max_position_embeddings: 768 }, 3072],

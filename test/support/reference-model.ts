@@ -121,7 +121,8 @@ class ReferenceModel {
         this.rotate(config.model_type === "qwen3" ? this.rmsNorm(`${name}.self_attn.${norm}`, head) : head);
       const heads = { queries: queries.map(place("q_norm")), keys: keys.map(place("k_norm")), values };
       const slides =
-        config.model_type === "mistral" || (config.use_sliding_window && layer >= config.max_window_layers);
+        (config.model_type === "mistral" && config.layer_types?.[layer] !== "full_attention") ||
+        (config.use_sliding_window && layer >= config.max_window_layers);
       const scale = config.attention_multiplier ?? size ** -0.5;
       const mixed = this.attend(layer, heads, scale, slides ? config.sliding_window : undefined);
       hidden = add(hidden, project("self_attn", ["o"], mixed), branch);
