@@ -58,6 +58,20 @@ test("Mistral's template gets ids of nine characters that still match", async ()
   );
 });
 
+test("merged turns keep a result's id and name, and all reasoning and calls", async () => {
+  const chatTemplate = toolTemplate({ check: `${refuseIf(REPEATS)}{{ m.tool_call_id or '' }}{{ m.name or '' }}` });
+  const messages: ChatMessage[] = [
+    { role: "assistant", content: "0", reasoning: "Hm." },
+    { role: "assistant", content: "1", calls: [call("call_1", "a")] },
+    { role: "tool", content: "2", callId: "call_1", name: "a" },
+    { role: "user", content: "3" },
+  ];
+  expect(await prompt({ chatTemplate }, messages)).toBe(
+    '⟨assistant:«<think>»Hm.«</think>»0\n\n1«<tool_call>»{"name": "a", "arguments": {}}«</tool_call>»⟩' +
+      "call_1a⟨tool:2\n\n3⟩",
+  );
+});
+
 test("arguments that are not JSON reach the template as text", async () => {
   const messages: ChatMessage[] = [
     { role: "assistant", content: "", calls: [call("1", "a", "{x"), call("2", "b", "")] },

@@ -16,7 +16,7 @@ export function fitTurns(given: Turn[], tools: unknown[], traits: Traits, format
     const turn = fitTurn(original, fitted, traits, format);
     const wasRecast = turn.role !== original.role;
     if (last && mustMerge(last, turn, traits, wasRecast || lastWasRecast)) {
-      fitted[fitted.length - 1] = { ...last, ...turn, role: last.role, content: join(last.content, turn.content) };
+      fitted[fitted.length - 1] = merge(last, turn);
     } else {
       fitted.push(turn);
     }
@@ -43,6 +43,13 @@ function mustMerge(last: Turn, turn: Turn, traits: Traits, eitherWasRecast: bool
   if (last.role === "tool") return turn.role === "user" && !traits.repeatedRoles;
   if (last.role !== turn.role || last.tool_calls) return false;
   return turn.role === "system" ? !traits.laterSystem : eitherWasRecast || !traits.repeatedRoles;
+}
+
+/** The earlier turn keeps its role, name and call id. It never has calls of its own. */
+function merge(last: Turn, turn: Turn): Turn {
+  const reasoning = join(last.reasoning ?? null, turn.reasoning ?? null) || undefined;
+  const content = join(last.content, turn.content);
+  return { ...last, content, reasoning, reasoning_content: reasoning, tool_calls: turn.tool_calls };
 }
 
 /** Not Array.join, which would copy the whole text again for each message that is merged into it. */
