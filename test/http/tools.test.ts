@@ -46,6 +46,20 @@ test.each([
   expect([finish_reason, message.tool_calls[0].function.arguments]).toEqual([reason, '{"city": "Be']);
 });
 
+test.each([
+  ["hermes", '<tool_call>{"name": "weather", "argum', ""],
+  ["hermes", '<tool_call>{"name": "now"}', "{}"],
+  ["mistral", "[TOOL_CALLS]weather[ARGS]", ""],
+  ["qwen3_coder", "<tool_call>\n<function=weather>\n<param", ""],
+  ["qwen3_coder", "<tool_call>\n<function=weather>\n<parameter=city>\nBern\n</parameter>\n", '{"city": "Bern"'],
+  ["qwen3_coder", "<tool_call>\n<function=now>\n</function>\n", "{}"],
+] as const)("%s's call, cut off after %j, has the arguments %j", async (toolCallParser, written, json) => {
+  const api = await startChatApi({ toolCallParser });
+  await api.willSay(written);
+  const [{ message }] = (await api.json(CHAT, { ...ASK, max_tokens: api.engine.script.length - 1 })).choices;
+  expect(message.tool_calls[0].function.arguments).toBe(json);
+});
+
 test("with tool_choice none, the tools are in the prompt as they were written, and nothing is a call", async () => {
   const api = await startChatApi();
   await api.willSay(hermesCall("now", "{}"));

@@ -64,8 +64,9 @@ export class Choice {
   }
 
   #finish(reason: Finish["reason"], cause: Finish["cause"]): Finish {
-    this.#parser.end();
-    const awaitsResults = this.#parser.callCount > 0 && reason === "stop" && typeof cause !== "string";
+    const cutOff = reason === "length" || typeof cause === "string";
+    this.#parser.end(cutOff);
+    const awaitsResults = this.#parser.callCount > 0 && !cutOff;
     return { reason, cause, awaitsResults, reasoningTokens: this.#reasoningTokens };
   }
 }

@@ -48,8 +48,9 @@ export class ReplyParser {
     this.#reader.next();
   }
 
-  end(): void {
+  end(cutOff = false): void {
     this.#scanner.ended = true;
+    this.#scanner.cutOff = cutOff;
     this.#reader.next();
   }
 
@@ -119,7 +120,7 @@ export class ReplyParser {
       },
       write,
       close: () => {
-        if (!hasArguments) write("{}");
+        if (!hasArguments && !this.#scanner.cutOff) write("{}");
         this.#scanner.recording = "";
       },
     };

@@ -13,6 +13,8 @@ export class Scanner {
   /** Arrived and not yet read. */
   text = "";
   ended = false;
+  /** The text has ended, and not by the model's choice. What was still open then must not be completed for it. */
+  cutOff = false;
   /** While this is defined, what is read is added to it. */
   recording: string | undefined;
 

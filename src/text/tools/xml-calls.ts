@@ -22,12 +22,12 @@ export function* readXmlCall(scanner: Scanner, sink: CallSink, opener: string): 
   if ((yield* scanner.peek()) === "{") yield* scanner.jsonValue(sink.write);
   else yield* readParameters(scanner, sink, tool?.function.parameters);
   yield* scanner.acceptAfterSpace("</function>");
-  yield* scanner.acceptAfterSpace("</tool_call>");
   sink.close();
+  yield* scanner.acceptAfterSpace("</tool_call>");
   return true;
 }
 
-/** A call that is cut off inside a value is left as unfinished JSON, so that it cannot pass for a whole one. */
+/** A call that is cut off is left as unfinished JSON, so that it cannot pass for a whole one. */
 function* readParameters(scanner: Scanner, sink: CallSink, root: unknown): Steps {
   let lead = "{";
   while (yield* scanner.acceptAfterSpace("<parameter=")) {
@@ -38,7 +38,7 @@ function* readParameters(scanner: Scanner, sink: CallSink, root: unknown): Steps
     lead = ", ";
     if (!(yield* readValue(scanner, sink, parameterSchema(root, key), root))) return;
   }
-  if (lead !== "{") sink.write("}");
+  if (lead !== "{" && !scanner.cutOff) sink.write("}");
 }
 
 function* readValue(scanner: Scanner, sink: CallSink, schema: unknown, root: unknown): Steps<boolean> {
