@@ -1,6 +1,6 @@
 import { describe, expect, test } from "vitest";
 import { loadTextModel } from "../../src/text/text-model.js";
-import { bytesOf, END_OF_TEXT, loadFiles, TURN_END } from "../text/folders.js";
+import { bytesOf, END_OF_TEXT, loadFiles, sentencePieceDefinition, TURN_END } from "../text/folders.js";
 import { COMPLETIONS, jsonOf, startApi } from "./harness.js";
 
 test("a batch has a choice for each prompt and n, and counts each prompt once", async () => {
@@ -88,6 +88,15 @@ describe("logprobs", () => {
       ],
       text_offset: [0, 1, 1, 2, 3],
     });
+  });
+
+  test("count the special tokens that an echoed text spells, and not one that the tokenizer adds", async () => {
+    const api = await startApi({ text: await loadFiles({ "tokenizer.json": sentencePieceDefinition("metaspace") }) });
+    const body = { prompt: "a🦩</s>b", echo: true, logprobs: 0, max_tokens: 1 };
+    const [{ text, logprobs }] = (await api.json(COMPLETIONS, body)).choices;
+    expect(text).toBe("a🦩</s>bu");
+    expect(logprobs.tokens).toEqual(["<s>", " a", ..."\ufffd".repeat(4), "</s>", "b", "u"]);
+    expect(logprobs.text_offset).toEqual([0, 0, 1, 1, 1, 1, 2, 6, 7]);
   });
 
   test("keep their offsets across chunks, and can name tokens by id", async () => {

@@ -111,9 +111,23 @@ export class CompletionFormat extends OpenAiFormat {
     return this.logprobs.completion(
       [...prompt, ...tokens],
       [null, ...(opening.logprobs ?? []), ...logprobs],
-      [...new TextOffsets(this.#decoder(), 0).advance(prompt), ...offsets],
+      [...this.#promptOffsets(prompt, echoed), ...offsets],
       topCount,
     );
+  }
+
+  /** A special token takes room where the echoed text spells it, which is not so for one that the tokenizer added. */
+  #promptOffsets(tokens: number[], echoed: string): number[] {
+    const characters = Array.from(echoed);
+    const decoder = this.#decoder();
+    let offset = 0;
+    return tokens.map((token) => {
+      const start = offset;
+      const { special, text } = this.#vocabulary.piece(token);
+      const isSpelled = special && characters.slice(start, start + countCharacters(text)).join("") === text;
+      offset += countCharacters(isSpelled ? text : decoder.push(token));
+      return start;
+    });
   }
 
   #decoder(context?: Int32Array): StreamDecoder {
