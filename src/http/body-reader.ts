@@ -35,7 +35,7 @@ function explain({ instancePath, keyword, params, message = "is not valid" }: Er
     .replaceAll("/", ".")
     .slice(1);
   if (keyword === "required") return badField(field, "is required");
-  if (keyword === "enum") return badField(field, `must be one of: ${params.allowedValues.join(", ")}`);
+  if (keyword === "enum") return badField(field, `must be one of: ${params.allowedValues.map(String).join(", ")}`);
   if (keyword === "type") return badField(field, `must be of type ${[params.type].flat().join(" or ")}`);
   return badField(field, message.replace("NOT", "not"));
 }

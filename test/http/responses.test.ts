@@ -102,3 +102,9 @@ test("what cannot be done is refused by name", async () => {
     expect(error).toMatchObject({ code: 400, param });
   }
 });
+
+test("a refusal lists the values that a field may have", async () => {
+  const api = await startChatApi();
+  const refusal = await api.post("/v1/responses", { input: "hi", text: { verbosity: "low" } });
+  expect((await jsonOf(refusal)).error.message).toBe("text.verbosity must be one of: medium, null.");
+});
