@@ -1,5 +1,5 @@
 import { join } from "node:path";
-import { type JsonObject, readJson } from "../checkpoint/json.js";
+import { isJsonObject, type JsonObject, readJson } from "../checkpoint/json.js";
 import { UserError } from "../errors.js";
 import type { ModelSource } from "./api.js";
 import { findInCatalogue, listCatalogue } from "./catalogue.js";
@@ -27,7 +27,16 @@ function cataloguedConfig(name: string, dummy: boolean): JsonObject {
   return entry.config;
 }
 
+/** RoPE has two spellings, and an override in either must win, without losing a theta that it does not name. */
+export function withOverrides(config: JsonObject, overrides?: JsonObject): JsonObject {
+  if (!overrides) return config;
+  const { rope_theta, ...rope_parameters } = isJsonObject(config.rope_parameters) ? config.rope_parameters : {};
+  const thetaOnTop = rope_theta === undefined ? {} : { rope_theta, rope_parameters };
+  const noOlderScaling = "rope_parameters" in overrides ? { rope_scaling: null } : {};
+  return { ...config, ...thetaOnTop, ...noOlderScaling, ...overrides };
+}
+
 export async function readModelSource({ folder, name, dummy, overrides }: ModelSourceOptions): Promise<ModelSource> {
   const config = folder === undefined ? cataloguedConfig(name, dummy) : await readJson(join(folder, "config.json"));
-  return { folder, config: { ...config, ...overrides }, dummy };
+  return { folder, config: withOverrides(config, overrides), dummy };
 }

@@ -2,9 +2,11 @@ import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
+import { Config } from "../../src/checkpoint/config.js";
 import { UserError } from "../../src/errors.js";
+import { readRope } from "../../src/layers/rope.js";
 import { listCatalogue } from "../../src/model/catalogue.js";
-import { isCatalogued, readModelSource } from "../../src/model/source.js";
+import { isCatalogued, readModelSource, withOverrides } from "../../src/model/source.js";
 import { summarizeModel } from "../../src/model/summary.js";
 import { compressedTensors, TEST_FORMATS } from "../support/checkpoint-formats.js";
 import { TEST_ARCHITECTURES } from "../support/checkpoints.js";
@@ -110,6 +112,25 @@ describe("the summary", () => {
     [{ type: "yarn", factor: 4, original_max_position_embeddings: 256 }, 1024],
   ])("stretches the context by %j", (scaling, positions) => {
     expect(summarize({ rope_scaling: scaling }).maxPositions).toBe(positions);
+  });
+});
+
+describe("a RoPE override", () => {
+  const linear = { rope_type: "linear", factor: 4 };
+  const version4 = { rope_theta: 100, rope_scaling: { rope_type: "linear", factor: 2 } };
+  const version5 = { rope_parameters: { rope_type: "linear", factor: 2, rope_theta: 100 } };
+
+  // The second of two pairs turns at 1 / (√theta · factor).
+  test.each([
+    [{ rope_theta: 400 }, 1 / 40],
+    [{ rope_scaling: linear }, 1 / 40],
+    [{ rope_parameters: linear }, 1 / 40],
+    [{ rope_parameters: { ...linear, rope_theta: 400 } }, 1 / 80],
+    [{ vocab_size: 9 }, 1 / 20],
+  ])("of %j acts alike on both spellings", (overrides, frequency) => {
+    for (const config of [version4, version5]) {
+      expect(readRope(new Config(withOverrides(config, overrides)), 4, 64).frequencies[1]).toBeCloseTo(frequency, 7);
+    }
   });
 });
 
