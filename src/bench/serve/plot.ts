@@ -141,6 +141,7 @@ function drawLegend({ label, workload }: Sweep, series: number): string[] {
 export function drawPlot(sweeps: Sweep[], title = "Latency against throughput"): string {
   const height = LEGEND_TOP + sweeps.length * LEGEND_LINE;
   const parts = [
+    `<title>${escapeXml(title)}</title>`,
     element("rect", { width: WIDTH, height, fill: "#fff" }),
     text(MARGIN, 28, title, { "font-size": 16, "font-weight": "bold" }),
     text(MARGIN, 47, "Solid: median. Dashed: p99. Numbers: concurrent users. Lower and further right is better.", {
