@@ -8,9 +8,6 @@
 
 namespace octavo {
 
-// The noise never exceeds this, so a token further than this below the best score so far cannot win.
-constexpr float kLargestNoise = 23.0f;
-
 class Noise {
  public:
   OCTAVO_SHARED Noise(const Sequence& sequence, int position) {
