@@ -32,12 +32,15 @@ find_node_package(NODE_ADDON_API node-addon-api)
 find_node_package(NODE_API_HEADERS node-api-headers)
 find_package(Threads REQUIRED)
 
+file(GLOB op_readers CONFIGURE_DEPENDS addon/ops/*.cpp)
 add_library(octavo MODULE
+  ${op_readers}
   addon/addon.cpp
-  addon/check_ops.cpp
   addon/check_step.cpp
+  addon/checks.cpp
   addon/device.cpp
-  addon/read_ops.cpp
+  addon/read_op.cpp
+  addon/views.cpp
   collectives/shared_group.cpp
   cpu/backend.cpp
   cpu/memory.cpp
@@ -77,17 +80,9 @@ endif()
 
 # The CPU kernels are compiled once for each instruction set. The linker keeps the first copy of an inline function
 # that it meets, so these libraries come last, from the oldest set to the newest.
+file(GLOB_RECURSE cpu_kernels CONFIGURE_DEPENDS cpu/kernels/*.cpp)
 function(add_cpu_kernels isa)
-  add_library(octavo_${isa} STATIC
-    cpu/kernels/attention.cpp
-    cpu/kernels/collectives.cpp
-    cpu/kernels/kernels.cpp
-    cpu/kernels/linear.cpp
-    cpu/kernels/lookup.cpp
-    cpu/kernels/pack.cpp
-    cpu/kernels/product.cpp
-    cpu/kernels/rows.cpp
-    cpu/kernels/sample.cpp)
+  add_library(octavo_${isa} STATIC ${cpu_kernels})
   target_compile_definitions(octavo_${isa} PRIVATE OCTAVO_ISA=${isa} "OCTAVO_ISA_HEADER=\"cpu/isa/${isa}.h\"")
   # A compiler that fused multiplies and adds as it saw fit could round a row differently in different batches.
   target_compile_options(octavo_${isa} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN})

@@ -3,6 +3,7 @@
 #include <climits>
 #include <map>
 
+#include "core/ops.h"
 #include "core/step.h"
 
 namespace octavo {

@@ -1,7 +1,6 @@
 #include "addon/device.h"
 
-#include "addon/check_ops.h"
-#include "addon/names.h"
+#include "addon/read_op.h"
 #include "collectives/shared_group.h"
 
 namespace octavo {
@@ -144,22 +143,21 @@ Napi::Value Device::compile(const Napi::CallbackInfo& call) {
   const bool capture = Fields(call[1], "options", names).flag("capture");
   require(!capture || traits.graphs, "this device cannot capture programs");
 
-  OpReader reader(buffers_);
+  Views views(buffers_);
   StepBounds bounds(options_.limits, capture);
   std::vector<Op> ops;
   for (uint32_t index = 0; index < list.Length(); ++index) {
-    const char* kind = "unknown";
+    std::string_view kind = "unknown";
     try {
       const Fields fields(list[index], "an op", names);
-      kind = kOpNames[fields.choice("op", kOpNames)];
-      ops.push_back(reader.read(kind, fields));
-      checkOp(ops.back(), traits, options_.group.size);
+      kind = kindOf(fields);
+      ops.push_back(readOp(kind, fields, views, {traits, options_.group.size}));
     } catch (const std::invalid_argument& error) {
       refuse("op ", index, " (", kind, "): ", error.what());
     }
     bounds.cover(ops.back());
   }
-  programs_.emplace(nextId_, CompiledProgram{backend().compile(std::move(ops), capture), bounds, reader.usedBuffers()});
+  programs_.emplace(nextId_, CompiledProgram{backend().compile(std::move(ops), capture), bounds, views.usedBuffers()});
   return Napi::Number::New(Env(), nextId_++);
 }
 

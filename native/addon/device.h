@@ -4,7 +4,8 @@
 #include <deque>
 
 #include "addon/check_step.h"
-#include "addon/read_ops.h"
+#include "addon/views.h"
+#include "core/backend.h"
 
 namespace octavo {
 

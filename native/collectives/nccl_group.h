@@ -3,7 +3,7 @@
 
 #include <cuda_runtime.h>
 
-#include "core/backend.h"
+#include "core/device.h"
 
 namespace octavo {
 

@@ -2,7 +2,7 @@
 // cannot take the others with it.
 #pragma once
 
-#include "core/backend.h"
+#include "core/device.h"
 
 namespace octavo {
 

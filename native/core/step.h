@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/ops.h"
+#include "core/tensor.h"
 
 namespace octavo {
 

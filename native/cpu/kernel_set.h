@@ -1,48 +1,10 @@
 // What the back end and the kernels of one instruction set know of each other.
 #pragma once
 
-#include <functional>
-
-#include "collectives/shared_group.h"
-#include "cpu/memory.h"
-#include "cpu/thread_pool.h"
+#include "core/ops.h"
+#include "cpu/workspace.h"
 
 namespace octavo::cpu {
-
-// Memory that one op at a time works in. It grows, and so moves, only while programs compile.
-class Scratch {
- public:
-  explicit Scratch(int parts) : parts_(parts) {}
-
-  void reserve(size_t partBytes) {
-    if (partBytes <= partBytes_) return;
-    const size_t rounded = roundUp(partBytes, kCacheLine);
-    memory_ = PageAllocator().allocate(rounded * parts_);
-    partBytes_ = rounded;
-  }
-
-  template <typename T>
-  T* as(int part = 0) const {
-    return reinterpret_cast<T*>(static_cast<char*>(memory_.get()) + part * partBytes_);
-  }
-
- private:
-  int parts_;
-  size_t partBytes_ = 0;
-  Allocation memory_;
-};
-
-struct Workspace {
-  explicit Workspace(const DeviceOptions& options) : pool(options.threads), local(options.threads), group(options) {}
-
-  ThreadPool pool;
-  Scratch shared{1};
-  Scratch local;  // A part for each thread.
-  SharedGroup group;
-  Result* results = nullptr;  // Of the step that is running.
-};
-
-using Kernel = std::function<void(const Step&)>;
 
 struct KernelSet {
   size_t (*matrixBytes)(DType dtype, int rows, int columns);

@@ -1,6 +1,6 @@
 #include <thread>
 
-#include "cuda/compile.h"
+#include "cuda/linear/kernels.h"
 #include "cuda/matrix_layout.cuh"
 #include "cuda/program.h"
 

@@ -1,12 +1,10 @@
 // Each kernel family turns its op into a launch.
 #pragma once
 
+#include "core/ops.h"
 #include "cuda/context.h"
 
 namespace octavo::cuda {
-
-// Up to this many rows, a linear streams its weights past 16-bit activations.
-constexpr int kStreamedRows = 8;
 
 Launch compile(Context& context, const PackOp& op);
 Launch compile(Context& context, const EmbedOp& op);

@@ -5,7 +5,7 @@
 #include <map>
 #include <set>
 
-#include "core/backend.h"
+#include "core/device.h"
 #include "cuda/check.h"
 #include "cuda/step_plan.h"
 

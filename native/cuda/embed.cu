@@ -1,5 +1,7 @@
 // The ops that only pick or add rows: embed, addBias and selectOutputs.
-#include "cuda/compile.h"
+#include "core/ops/linear.h"
+#include "core/ops/lookup.h"
+#include "cuda/context.h"
 #include "cuda/matrix_layout.cuh"
 #include "cuda/numeric.cuh"
 #include "cuda/ptx.cuh"

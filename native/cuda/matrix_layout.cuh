@@ -4,7 +4,7 @@
 // swizzle that wgmma expects. Tiles follow each other along K, so 16 whole rows are one contiguous stream.
 #pragma once
 
-#include "core/ops.h"
+#include "core/tensor.h"
 
 namespace octavo::cuda {
 

@@ -5,7 +5,7 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
-#include "core/ops.h"
+#include "core/tensor.h"
 
 namespace octavo::cuda {
 

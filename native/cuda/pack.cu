@@ -1,5 +1,6 @@
 // Lays checkpoint rows out as tiles, converting or quantising them on the way.
-#include "cuda/compile.h"
+#include "core/ops/linear.h"
+#include "cuda/context.h"
 #include "cuda/matrix_layout.cuh"
 #include "cuda/reduce.cuh"
 

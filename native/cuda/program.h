@@ -2,6 +2,7 @@
 #pragma once
 
 #include "collectives/nccl_group.h"
+#include "core/backend.h"
 #include "cuda/step_queue.h"
 
 namespace octavo::cuda {

@@ -53,7 +53,7 @@ export function gptFamily(config: Config, variant: GptVariant): Architecture {
       inputs: [{ source: linear("mlp.c_fc", width, hidden) }],
       down: linear("mlp.c_proj", hidden, width),
     });
-    return { attention, mlp };
+    return [attention, mlp];
   }
 
   function build(shard: Shard): Decoder {

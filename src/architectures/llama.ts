@@ -99,7 +99,7 @@ export function llamaFamily(config: Config, variant: LlamaVariant): Architecture
       inputs: readGateUp(modules, `${prefix}.mlp`, width, projection(biases.mlp)),
       down: back(`${prefix}.mlp.down_proj`, width, biases.mlp),
     });
-    return { attention, mlp };
+    return [attention, mlp];
   }
 
   function build(shard: Shard): Decoder {

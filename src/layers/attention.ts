@@ -1,9 +1,10 @@
 import { lengthOf, type Range, span } from "../checkpoint/range.js";
 import type { AttentionOp, Norm, Tensor } from "../program/ops.js";
 import type { AttentionArguments, Recorder } from "../program/recorder.js";
-import { type KvScales, readKvScales, UNIT_KV_SCALES } from "../quant/kv-scales.js";
+import { readKvScales, UNIT_KV_SCALES } from "../quant/kv-scales.js";
 import { leadingZeros, type Piece } from "../quant/layout.js";
 import type { StoredLinear } from "../quant/reader.js";
+import type { Block } from "./decoder.js";
 import { ColumnParallelLinear, RowParallelLinear } from "./linear.js";
 import { splitHeads } from "./partition.js";
 import type { Shard } from "./shard.js";
@@ -50,10 +51,7 @@ function headPieces(rows: HeadRows, heads: Range, headSize: number, targetHead: 
 }
 
 /** Causal self-attention, split by heads. */
-export class Attention {
-  /** The values that one token adds to this rank's cache. */
-  readonly cacheWidth: number;
-  readonly kvScales: KvScales;
+export class Attention implements Block {
   private readonly norm: Norm;
   private readonly qkv: ColumnParallelLinear;
   private readonly output: RowParallelLinear;
@@ -78,16 +76,18 @@ export class Attention {
     this.output = new RowParallelLinear(shard, output, columns);
     this.paddedHeads = zeros > 0 ? shard.zeroedActivations(zeros + lengthOf(columns)) : undefined;
 
-    this.cacheWidth = 2 * kvHeads * headSize;
-    this.kvScales = shard.cache.fp8 ? readKvScales(shard.modules.checkpoint, name) : UNIT_KV_SCALES;
-    const { keyScale, valueScale } = this.kvScales;
-    this.op = { ...spec, heads, kvHeads, ...grouping, blockSize: shard.cache.blockSize, keyScale, valueScale };
+    const { pool, dtype, blockSize } = shard.cache;
+    const cache = pool.reserve(dtype, 2 * kvHeads * headSize * blockSize);
+    const scales = dtype === "f8" ? readKvScales(shard.modules.checkpoint, name) : UNIT_KV_SCALES;
+    shard.cache.scales.push(scales);
+    const { keyScale, valueScale } = scales;
+    this.op = { ...spec, heads, kvHeads, ...grouping, cache, blockSize, keyScale, valueScale };
   }
 
   /** hidden + gain · attention(norm(hidden)). */
-  forward(recorder: Recorder, layer: number, hidden: Tensor, gain: number): Tensor {
+  forward(recorder: Recorder, hidden: Tensor, gain: number): Tensor {
     const qkv = this.qkv.forward(recorder, hidden, this.norm);
-    const heads = recorder.attention(layer, { ...this.op, qkv }, this.paddedHeads);
+    const heads = recorder.attention({ ...this.op, qkv }, this.paddedHeads);
     return this.output.forward(recorder, heads, hidden, gain);
   }
 }

@@ -4,6 +4,7 @@ import type { Recorder } from "../program/recorder.js";
 import { roundUp } from "../program/tensors.js";
 import { leadingZeros } from "../quant/layout.js";
 import type { StoredLinear } from "../quant/reader.js";
+import type { Block } from "./decoder.js";
 import { ColumnParallelLinear, RowParallelLinear } from "./linear.js";
 import { splitMlp } from "./partition.js";
 import type { Shard } from "./shard.js";
@@ -34,7 +35,7 @@ export interface MlpSpec {
 }
 
 /** The feed-forward block, split by its inner channels. */
-export class Mlp {
+export class Mlp implements Block {
   private readonly norm: Norm;
   private readonly activation: Activation;
   private readonly up: ColumnParallelLinear;

@@ -40,12 +40,14 @@ export interface ModelPlan {
 export interface LoadedModel {
   /** What one KV block costs on this rank, over all layers. */
   readonly blockBytes: number;
+  /** What one slot of recurrent state costs on this rank, over all layers; 0 for a model that has none. */
+  readonly stateBytes: number;
   /** The weights that every step reads on this rank. */
   readonly weightBytes: number;
   /** Things that the operator should see in the log. */
   readonly notes: readonly string[];
-  /** Allocates the KV cache and compiles every program. It runs no collective, and nothing is allocated after it. */
-  prepare(blockCount: number): StepRunner;
+  /** Allocates both pools and compiles every program. It runs no collective, and nothing is allocated after it. */
+  prepare(blockCount: number, stateCount?: number): StepRunner;
 }
 
 export interface StepRunner {

@@ -3,8 +3,7 @@ import { Config } from "../checkpoint/config.js";
 import { DummyCheckpoint } from "../checkpoint/dummy.js";
 import { openCheckpoint } from "../checkpoint/folder.js";
 import { UserError } from "../errors.js";
-import type { Decoder } from "../layers/decoder.js";
-import type { RankGroup } from "../layers/shard.js";
+import type { RankGroup, Shard } from "../layers/shard.js";
 import type { NativeDevice } from "../program/addon.js";
 import type { Format } from "../quant/format.js";
 import { ATTENTION_SCALE_NAMES, describeKvScales } from "../quant/kv-scales.js";
@@ -14,11 +13,11 @@ import type { LoadedModel, ModelPlan } from "./api.js";
 import { Programs } from "./programs.js";
 import { createShard } from "./shard.js";
 
-function listNotes(plan: ModelPlan, format: Format, decoder: Decoder): string[] {
+function listNotes(plan: ModelPlan, format: Format, shard: Shard): string[] {
   const notes: string[] = [];
   if (plan.source.dummy) notes.push("The weights are random, so the output means nothing");
   if (plan.quantize && !format.fp8) notes.push("Linear layers were quantised to FP8, with a scale for each row");
-  if (plan.kvCache === "fp8") notes.push(describeKvScales(decoder.layers.map(({ attention }) => attention.kvScales)));
+  if (plan.kvCache === "fp8") notes.push(describeKvScales(shard.cache.scales));
   return notes;
 }
 
@@ -42,12 +41,16 @@ export async function loadModel(
     const shard = createShard(device, plan, group, checkpoint, format);
     const decoder = architecture.build(shard);
     checkpoint.refuseUnused([architecture.skipped, ATTENTION_SCALE_NAMES]);
-    const programs = new Programs(device, shard.memory, decoder, plan);
+    const programs = new Programs(device, shard, decoder, plan);
     programs.reserveScratch();
     await runTransfers(device, shard.weights.transfers, onProgress);
-    const { blockBytes, weightBytes } = programs;
-    const notes = listNotes(plan, format, decoder);
-    return { blockBytes, weightBytes, notes, prepare: (blockCount) => programs.prepare(blockCount) };
+    return {
+      blockBytes: shard.cache.pool.entryBytes,
+      stateBytes: shard.states.entryBytes,
+      weightBytes: programs.weightBytes,
+      notes: listNotes(plan, format, shard),
+      prepare: (blockCount, stateCount = 1) => programs.prepare(blockCount, stateCount),
+    };
   } finally {
     checkpoint.close();
   }

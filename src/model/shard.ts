@@ -1,6 +1,7 @@
 import type { Checkpoint } from "../checkpoint/checkpoint.js";
 import type { RankGroup, Shard } from "../layers/shard.js";
 import type { NativeDevice } from "../program/addon.js";
+import { CachePool } from "../program/caches.js";
 import { DeviceMemory } from "../program/memory.js";
 import type { Tensor } from "../program/ops.js";
 import { DeviceWeights } from "../quant/device-weights.js";
@@ -22,7 +23,14 @@ export function createShard(
     memory,
     modules: new ModuleReader(checkpoint, format),
     weights: new DeviceWeights(memory, { dtype: plan.dtype, quantize: plan.quantize && !format.fp8 }),
-    cache: { blockSize: plan.blockSize, fp8: plan.kvCache === "fp8" },
+    dtype: plan.dtype,
+    cache: {
+      pool: new CachePool(),
+      dtype: plan.kvCache === "fp8" ? "f8" : plan.dtype,
+      blockSize: plan.blockSize,
+      scales: [],
+    },
+    states: new CachePool(),
     zeroedActivations(columns: number): Tensor {
       const tensor = zeroed.get(columns) ?? memory.zeros(plan.dtype, plan.limits.tokens, columns);
       zeroed.set(columns, tensor);

@@ -5,25 +5,13 @@ export function isUnplaced(buffer: BufferId): boolean {
   return buffer < 0;
 }
 
-function operandsOf(op: Op): (Tensor | undefined)[] {
-  switch (op.op) {
-    case "pack":
-      return [];
-    case "embed":
-      return [op.output];
-    case "linear":
-      return [op.input, op.residual, op.output];
-    case "attention":
-      return [op.qkv, op.output];
-    case "selectOutputs":
-    case "allGather":
-      return [op.input, op.output];
-    case "addBias":
-    case "allReduce":
-      return [op.tensor];
-    case "sample":
-      return [op.logits];
-  }
+function isTensor(field: unknown): field is Tensor {
+  return typeof field === "object" && field !== null && "stride" in field;
+}
+
+/** An activation is always a field of the op itself, never of an object inside it. */
+function operandsOf(op: Op): Tensor[] {
+  return Object.values(op).filter(isTensor);
 }
 
 /** One op's view of an activation. */
@@ -38,7 +26,7 @@ export function listUses(ops: readonly Op[]): Use[][] {
   const uses = new Map<BufferId, Use[]>();
   ops.forEach((op, at) => {
     for (const view of operandsOf(op)) {
-      if (!view || !isUnplaced(view.buffer)) continue;
+      if (!isUnplaced(view.buffer)) continue;
       const earlier = uses.get(view.buffer);
       if (earlier) earlier.push({ at, view });
       else uses.set(view.buffer, [{ at, view }]);

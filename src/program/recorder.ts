@@ -4,17 +4,10 @@ import type { AttentionOp, DType, EmbedOp, LinearOp, Op, Tensor } from "./ops.js
 import { MATRIX_ROW_MULTIPLE } from "./ops.js";
 import { denseTensor, roundUp, sliceColumns } from "./tensors.js";
 
-/** The memory that outlives a step. */
-export interface StepState {
-  history: Tensor;
-  /** One for each layer. */
-  caches: readonly Tensor[];
-}
-
 export type LinearArguments = Omit<LinearOp, "op" | "extent" | "output" | "outputScale" | "gated" | "gain"> &
   Partial<Pick<LinearOp, "extent" | "gated" | "gain">>;
 
-export type AttentionArguments = Omit<AttentionOp, "op" | "cache" | "output" | "outputScale">;
+export type AttentionArguments = Omit<AttentionOp, "op" | "output" | "outputScale">;
 
 /**
  * Collects the ops of one forward pass. Every activation is padded to a multiple of 16 columns, as matrices pad their
@@ -23,18 +16,18 @@ export type AttentionArguments = Omit<AttentionOp, "op" | "cache" | "output" | "
  */
 export class Recorder {
   private readonly ops: Op[] = [];
-  private activationCount = 0;
+  activationCount = 0;
 
   constructor(
-    private readonly shape: ProgramShape,
+    readonly shape: ProgramShape,
     private readonly dtype: DType,
-    private readonly state: StepState,
+    private readonly history: Tensor,
   ) {}
 
   embed(op: Omit<EmbedOp, "op" | "history" | "output">): Tensor {
     const padded = this.activation(this.shape.tokens, op.table.columns);
     const output = sliceColumns(padded, 0, op.table.columns);
-    this.ops.push({ op: "embed", ...op, history: this.state.history, output });
+    this.ops.push({ op: "embed", ...op, history: this.history, output });
     return padded;
   }
 
@@ -48,11 +41,11 @@ export class Recorder {
   }
 
   /** With `into`, the heads land in its last columns, and the result is the whole of it. */
-  attention(layer: number, op: AttentionArguments, into?: Tensor): Tensor {
+  attention(op: AttentionArguments, into?: Tensor): Tensor {
     const columns = op.heads * op.headSize;
     const result = into ? { ...into, rows: this.shape.tokens } : this.activation(this.shape.tokens, columns);
     const output = sliceColumns(result, into ? into.columns - columns : 0, columns);
-    this.ops.push({ op: "attention", ...op, cache: this.state.caches[layer], output });
+    this.ops.push({ op: "attention", ...op, output });
     return result;
   }
 
@@ -75,7 +68,12 @@ export class Recorder {
   }
 
   sample(logits: Tensor, vocabulary: number): void {
-    this.ops.push({ op: "sample", logits, vocabulary, history: this.state.history });
+    this.ops.push({ op: "sample", logits, vocabulary, history: this.history });
+  }
+
+  /** For ops whose layer allocates their outputs with `activation`. An activation's first use must span all of it. */
+  add(op: Op): void {
+    this.ops.push(op);
   }
 
   /** The activations still need a place: see `planArena`. */

@@ -53,8 +53,16 @@ export class Rank {
     this.device = device;
     const memoryBefore = device.memory();
     this.model = await loadModel(device, plan, this.group, this.onProgress);
-    const { blockBytes, weightBytes, notes } = this.model;
-    return { blockBytes, weightBytes, notes, traits: device.traits(), memoryBefore, memoryAfter: device.memory() };
+    const { blockBytes, stateBytes, weightBytes, notes } = this.model;
+    return {
+      blockBytes,
+      stateBytes,
+      weightBytes,
+      notes,
+      traits: device.traits(),
+      memoryBefore,
+      memoryAfter: device.memory(),
+    };
   }
 
   prepare(blockCount: number): DeviceMemory {

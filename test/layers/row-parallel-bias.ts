@@ -62,8 +62,8 @@ async function partialSum(kind: "cpu" | "cuda", folder: string, format: "bf16" |
       device.upload(tensor.buffer, 0, new Uint16Array(columns).fill(bits));
       return tensor;
     };
-    const state = { history: shard.memory.zeros("i32", 1, 2), caches: [] };
-    const recorder = new Recorder({ tokens: 1, outputs: 1, capture: false, quantize: false }, "bf16", state);
+    const history = shard.memory.zeros("i32", 1, 2);
+    const recorder = new Recorder({ tokens: 1, outputs: 1, capture: false, quantize: false }, "bf16", history);
     const output = layer.forward(recorder, filled(width, BF16_ONE), filled(ROWS, BF16_SIXTEEN), 1);
     const ops = recorder.finish();
     expect(ops.map(({ op }) => op)).toEqual(group.size === 1 ? ["linear"] : ["linear", "allReduce"]);

@@ -11,7 +11,7 @@ const endOf = (tensor: Tensor) => tensor.offset + tensor.rows * tensor.stride * 
 /** Each linear reads any earlier activation. */
 function record(linears: [input: number, width: number][]) {
   const shape = { tokens: 5, outputs: 5, capture: false, quantize: false };
-  const recorder = new Recorder(shape, "f32", { history: denseTensor(1, "i32", 1, 1), caches: [] });
+  const recorder = new Recorder(shape, "f32", denseTensor(1, "i32", 1, 1));
   const matrix = (rows: number, columns: number) => ({ buffer: 2, dtype: "f32" as const, rows, columns });
   const activations = [recorder.embed({ table: matrix(16, 64), firstToken: 0, gain: 1 })];
   for (const [index, width] of linears) {

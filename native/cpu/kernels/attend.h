@@ -4,6 +4,7 @@
 // not depend on its batch, on how its prompt was chunked, or on which of its keys came from the prefix cache.
 #pragma once
 
+#include "core/ops/attention.h"
 #include "cpu/kernels/kv_cache.h"
 #include "cpu/kernels/product.h"
 

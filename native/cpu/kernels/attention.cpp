@@ -1,4 +1,5 @@
 // Two passes: each row prepares its queries and appends its keys and values, then batches of queries attend.
+#include "core/ops/attention.h"
 #include "cpu/kernels/attend.h"
 #include "cpu/kernels/kernels.h"
 

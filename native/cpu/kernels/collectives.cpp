@@ -1,3 +1,4 @@
+#include "core/ops/collectives.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/rows.h"
 

@@ -1,5 +1,5 @@
-#include "cpu/kernels/kernels.h"
-
+#include "cpu/kernel_set.h"
+#include "cpu/kernels/compile.h"
 #include "cpu/kernels/layout.h"
 
 namespace octavo::cpu::OCTAVO_ISA {

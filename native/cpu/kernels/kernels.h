@@ -1,19 +1,9 @@
-// Each of these reserves the scratch memory that its op needs, and returns the code that runs it.
+// What every kernel needs.
 #pragma once
 
-#include "cpu/kernel_set.h"
+#include "cpu/workspace.h"
 
 namespace octavo::cpu::OCTAVO_ISA {
-
-Kernel compile(const PackOp& op, Workspace& workspace);
-Kernel compile(const EmbedOp& op, Workspace& workspace);
-Kernel compile(const LinearOp& op, Workspace& workspace);
-Kernel compile(const AttentionOp& op, Workspace& workspace);
-Kernel compile(const AddBiasOp& op, Workspace& workspace);
-Kernel compile(const SelectOutputsOp& op, Workspace& workspace);
-Kernel compile(const AllReduceOp& op, Workspace& workspace);
-Kernel compile(const AllGatherOp& op, Workspace& workspace);
-Kernel compile(const SampleOp& op, Workspace& workspace);
 
 // Calls body(row, thread) for every row. A few light rows take less time than handing them to another thread.
 template <typename Body>

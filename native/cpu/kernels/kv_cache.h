@@ -7,6 +7,7 @@
 
 #include <bit>
 
+#include "core/ops/attention.h"
 #include "core/step.h"
 #include "cpu/kernels/layout.h"
 #include "cpu/kernels/rows.h"

@@ -1,5 +1,6 @@
 // A task multiplies a block of input rows by one strip of the weights, a span of columns at a time. Spans start at
 // the same columns for any number of rows, so each row's sums are always formed in the same order.
+#include "core/ops/linear.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/rows.h"

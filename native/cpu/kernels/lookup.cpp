@@ -1,4 +1,6 @@
 // The ops that only pick or add rows: embed, addBias and selectOutputs.
+#include "core/ops/lookup.h"
+#include "core/ops/linear.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/layout.h"
 #include "cpu/kernels/rows.h"

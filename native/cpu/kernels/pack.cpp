@@ -1,3 +1,4 @@
+#include "core/ops/linear.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/layout.h"
 #include "cpu/kernels/rows.h"

@@ -1,4 +1,5 @@
 // One task for each output.
+#include "core/ops/sample.h"
 #include "cpu/kernels/draw.h"
 #include "cpu/kernels/kernels.h"
 

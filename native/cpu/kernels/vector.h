@@ -6,7 +6,7 @@
 #include <limits>
 #include <utility>
 
-#include "core/ops.h"
+#include "core/tensor.h"
 #include OCTAVO_ISA_HEADER
 
 namespace octavo::cpu::OCTAVO_ISA {

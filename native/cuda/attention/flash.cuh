@@ -1,6 +1,7 @@
 // One warp's attention over tiles of keys, on mma.sync. Decode and prefill differ only in who holds what.
 #pragma once
 
+#include "core/ops/attention.h"
 #include "cuda/attention/heads.cuh"
 #include "cuda/attention/softmax.cuh"
 

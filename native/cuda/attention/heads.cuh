@@ -1,6 +1,7 @@
 // Normalising and rotating one head, and the cache's layout.
 #pragma once
 
+#include "core/ops/attention.h"
 #include "cuda/reduce.cuh"
 
 namespace octavo::cuda {

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "cuda/compile.h"
+#include "core/ops/attention.h"
+#include "cuda/context.h"
 #include "cuda/numeric.cuh"
 
 namespace octavo::cuda {

@@ -1,4 +1,5 @@
 // Attention for sequences with several new tokens, on any card from Ampere on.
+#include "core/ops/attention.h"
 #include "cuda/attention/flash.cuh"
 #include "cuda/attention/query_block.cuh"
 

@@ -3,6 +3,7 @@
 // Blocks are persistent. One warpgroup gathers pages into swizzled tiles, widening an f8 cache on the way. Two
 // more take 64 query rows each, and take turns on the tensor cores, so that one's softmax hides behind the
 // other's products.
+#include "core/ops/attention.h"
 #include "cuda/attention/query_block.cuh"
 #include "cuda/attention/softmax.cuh"
 #include "cuda/matrix_layout.cuh"

@@ -1,6 +1,7 @@
 // The streaming softmax of 16 query rows, in the registers of a warp and in the layout of its tensor-core sums.
 #pragma once
 
+#include "core/ops/attention.h"
 #include "cuda/reduce.cuh"
 
 namespace octavo::cuda {

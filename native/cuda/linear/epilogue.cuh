@@ -1,6 +1,7 @@
 // What happens to a linear's sums on their way out, for every GEMM kernel.
 #pragma once
 
+#include "core/ops/linear.h"
 #include "cuda/matrix_layout.cuh"
 #include "cuda/numeric.cuh"
 

@@ -1,9 +1,13 @@
 // The kernels that a linear is made of. Each compiles to a launch over its first `rows` rows.
 #pragma once
 
-#include "cuda/compile.h"
+#include "core/ops/linear.h"
+#include "cuda/context.h"
 
 namespace octavo::cuda {
+
+// Up to this many rows, a linear streams its weights past 16-bit activations.
+constexpr int kStreamedRows = 8;
 
 using RowLaunch = std::function<void(int rows)>;
 

@@ -1,6 +1,7 @@
 // One warp's view of a weight tile, as bf16 operands of mma.sync.
 #pragma once
 
+#include "core/ops/linear.h"
 #include "cuda/matrix_layout.cuh"
 #include "cuda/numeric.cuh"
 #include "cuda/ptx.cuh"

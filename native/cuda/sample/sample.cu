@@ -1,6 +1,7 @@
 // Draws or scores one token for each output, and writes the result straight to host memory.
 #include "core/noise.h"
-#include "cuda/compile.h"
+#include "core/ops/sample.h"
+#include "cuda/context.h"
 #include "cuda/sample/adjust.cuh"
 #include "cuda/sample/cutoff.cuh"
 

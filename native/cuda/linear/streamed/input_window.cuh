@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/ops/linear.h"
 #include "cuda/linear/streamed/parameters.cuh"
 
 namespace octavo::cuda::streamed {

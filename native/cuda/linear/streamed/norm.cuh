@@ -1,6 +1,7 @@
 // The norm before a streamed linear. Every block applies it for itself, which is quicker than one more kernel.
 #pragma once
 
+#include "core/ops/linear.h"
 #include "cuda/linear/streamed/input_window.cuh"
 #include "cuda/reduce.cuh"
 

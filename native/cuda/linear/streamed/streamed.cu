@@ -2,6 +2,7 @@
 //
 // Each block owns some row tiles, and its eight warps take turns at the depth tiles. A warp streams its tiles
 // through a ring in shared memory, starting before the previous kernel ends, so memory stays busy between kernels.
+#include "core/ops/linear.h"
 #include "cuda/linear/epilogue.cuh"
 #include "cuda/linear/streamed/input_window.cuh"
 #include "cuda/linear/streamed/norm.cuh"

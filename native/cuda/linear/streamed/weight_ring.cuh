@@ -1,6 +1,7 @@
 // One warp's weight tiles, on their way through shared memory.
 #pragma once
 
+#include "core/ops/linear.h"
 #include "cuda/linear/streamed/parameters.cuh"
 
 namespace octavo::cuda::streamed {

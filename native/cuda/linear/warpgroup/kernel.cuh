@@ -4,6 +4,7 @@
 // bulk copies, and each consumer warpgroup owns 64 weight rows. Blocks are persistent, unless a cluster splits K.
 #pragma once
 
+#include "core/ops/linear.h"
 #include "cuda/linear/warpgroup/tile_writer.cuh"
 #include "cuda/linear/weight_tile.cuh"
 

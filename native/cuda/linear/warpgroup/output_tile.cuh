@@ -1,6 +1,7 @@
 // A warpgroup's outputs in shared memory, a token a row, as the copy engine loads residuals and stores results.
 #pragma once
 
+#include "core/ops/linear.h"
 #include "cuda/matrix_layout.cuh"
 #include "cuda/wgmma.cuh"
 

@@ -1,6 +1,7 @@
 // How one consumer warpgroup's sums leave the block.
 #pragma once
 
+#include "core/ops/linear.h"
 #include "cuda/linear/epilogue.cuh"
 #include "cuda/linear/warpgroup/shape.cuh"
 

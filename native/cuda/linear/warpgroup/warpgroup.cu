@@ -2,6 +2,7 @@
 #include <cmath>
 #include <span>
 
+#include "core/ops/linear.h"
 #include "cuda/linear/warpgroup/kernel.cuh"
 #include "cuda/tensor_map.h"
 

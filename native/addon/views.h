@@ -1,11 +1,12 @@
-// Turns the objects of src/program/ops.ts into the structs of core/ops.h, keeping every view inside its buffer.
+// Resolves the operands of src/program/ops/operands.ts to addresses, keeping every view inside its buffer.
 #pragma once
 
 #include <unordered_map>
 #include <unordered_set>
 
 #include "addon/fields.h"
-#include "core/backend.h"
+#include "addon/names.h"
+#include "core/device.h"
 
 namespace octavo {
 
@@ -19,26 +20,27 @@ using Buffers = std::unordered_map<size_t, Buffer>;
 
 const Buffer& findBuffer(const Buffers& buffers, size_t id);
 
-class OpReader {
+class Views {
  public:
-  explicit OpReader(const Buffers& buffers) : buffers_(buffers) {}
+  explicit Views(const Buffers& buffers) : buffers_(buffers) {}
 
-  Op read(std::string_view kind, const Fields& op);
-  const std::unordered_set<size_t>& usedBuffers() const { return used_; }
-
- private:
-  const Buffer& buffer(const Fields& view);
   Tensor tensor(const Fields& parent, const char* name);
   Tensor optionalTensor(const Fields& parent, const char* name);
   Matrix matrix(const Fields& parent, const char* name);
   Norm optionalNorm(const Fields& parent, const char* name);
-  PackOp pack(const Fields& op);
-  EmbedOp embed(const Fields& op);
-  LinearOp linear(const Fields& op);
-  AttentionOp attention(const Fields& op);
+  const std::unordered_set<size_t>& usedBuffers() const { return used_; }
+
+ private:
+  const Buffer& buffer(const Fields& view);
 
   const Buffers& buffers_;
   std::unordered_set<size_t> used_;
 };
+
+float outputScaleOf(const Fields& op, const Tensor& output);
+
+// Picks the overload of `read` for one kind of op.
+template <typename T>
+using Tag = std::type_identity<T>;
 
 }  // namespace octavo

@@ -1,0 +1,118 @@
+#include "core/ops/linear.h"
+
+#include "addon/checks.h"
+#include "addon/views.h"
+
+namespace octavo {
+
+using enum DType;
+
+namespace {
+
+constexpr const char* kWeightGranularities[] = {"row", "block"};
+constexpr const char* kInputGranularities[] = {"static", "token"};
+
+void checkQuantization(const LinearOp& op, const DeviceTraits& traits) {
+  const auto granularity = op.quantize.granularity;
+  require(op.input.dtype != f8 || (granularity == InputQuantization::fixed && op.norm.kind == Norm::none),
+          "an f8 input needs static quantisation and no norm");
+  if (granularity == InputQuantization::none) return;
+  require(traits.fp8Activations, "this device cannot quantise activations");
+  require(op.weight.dtype == f8, "only a linear with f8 weights can quantise its input");
+  require(op.quantize.scale > 0, "the input's scale must be positive");
+}
+
+void checkScales(const WeightScales& scales, const Matrix& weight) {
+  require((scales.granularity != WeightScales::none) == (weight.dtype == f8),
+          "scales go with f8 weights, and no others");
+  if (scales.granularity == WeightScales::row) checkVector(scales.values, "scales", weight.rows);
+  if (scales.granularity != WeightScales::block) return;
+  checkType(scales.values.dtype, "scales", {f32});
+  checkShape(scales.values, "scales", weight.rows / kRowGroup, ceilDivide(weight.columns, kScaleColumns));
+  checkGapless(scales.values, "scales");
+  checkAligned(scales.values, "scales");
+}
+
+}  // namespace
+
+PackOp read(Tag<PackOp>, const Fields& op, Views& views) {
+  return {.source = views.tensor(op, "source"),
+          .transposed = op.flag("transposed"),
+          .sourceColumn = op.count("sourceColumn"),
+          .columnCount = op.count("columnCount"),
+          .matrix = views.matrix(op, "matrix"),
+          .row = op.count("row"),
+          .groupSpacing = op.count("groupSpacing"),
+          .column = op.count("column"),
+          .scales = views.optionalTensor(op, "scales")};
+}
+
+void check(const PackOp& op, const Target&) {
+  checkType(op.source.dtype, "source", {f32, f16, bf16, f8});
+  require(op.source.dtype != f8 || op.matrix.dtype == f8, "an f8 source needs an f8 matrix");
+  require(op.columnCount > 0 && op.sourceColumn + op.columnCount <= op.sourceColumns(), op.columnCount,
+          " columns from ", op.sourceColumn, " are not within the source's ", op.sourceColumns());
+  require(op.column + op.columnCount <= op.matrix.columns, op.columnCount, " columns from ", op.column,
+          " are not within the matrix's ", op.matrix.columns);
+  require(op.groupSpacing == kRowGroup || op.groupSpacing == 2 * kRowGroup, "groupSpacing must be 8 or 16");
+  require(op.sourceRows() <= op.matrix.rows - op.row && op.matrixRow(op.sourceRows() - 1) < op.matrix.rows,
+          op.sourceRows(), " rows from ", op.row, " are not within the matrix's ", op.matrix.rows);
+  const bool quantizes = op.matrix.dtype == f8 && op.source.dtype != f8;
+  require(static_cast<bool>(op.scales) == quantizes, "scales go with a wider source for an f8 matrix, and no other");
+  if (quantizes) checkVector(op.scales, "scales", op.matrix.rows);
+}
+
+LinearOp read(Tag<LinearOp>, const Fields& op, Views& views) {
+  LinearOp linear{.extent = static_cast<Extent>(op.choice("extent", kExtents)),
+                  .input = views.tensor(op, "input"),
+                  .norm = views.optionalNorm(op, "norm"),
+                  .weight = views.matrix(op, "weight"),
+                  .bias = views.optionalTensor(op, "bias"),
+                  .gated = op.flag("gated"),
+                  .gain = op.real("gain"),
+                  .residual = views.optionalTensor(op, "residual"),
+                  .output = views.tensor(op, "output")};
+  linear.outputScale = outputScaleOf(op, linear.output);
+  if (op.has("activation")) linear.activation = static_cast<Activation>(1 + op.choice("activation", kActivations));
+  if (op.has("scales")) {
+    const Fields scales = op.object("scales");
+    linear.scales = {static_cast<WeightScales::Granularity>(1 + scales.choice("granularity", kWeightGranularities)),
+                     views.tensor(scales, "values")};
+  }
+  if (op.has("quantize")) {
+    const Fields quantize = op.object("quantize");
+    linear.quantize.granularity =
+        static_cast<InputQuantization::Granularity>(1 + quantize.choice("granularity", kInputGranularities));
+    if (linear.quantize.granularity == InputQuantization::fixed) linear.quantize.scale = quantize.real("scale");
+  }
+  return linear;
+}
+
+void check(const LinearOp& op, const Target& target) {
+  checkActivations(op.input, "input", {bf16, f32, f8});
+  checkShape(op.input, "input", op.input.rows, op.weight.columns);
+  checkNorm(op.norm, op.weight.columns);
+  checkScales(op.scales, op.weight);
+  checkQuantization(op, target.traits);
+  if (op.bias) checkVector(op.bias, "bias", op.weight.rows);
+  checkActivations(op.output, "output", {op.input.dtype == f8 ? bf16 : op.input.dtype, f32, f8});
+  checkShape(op.output, "output", op.input.rows, op.weight.rows / (op.gated ? 2 : 1));
+  checkOutputScale(op.output, op.outputScale, target);
+  checkApart(op.output, op.input, "input");
+  if (!op.residual) return;
+  require(op.output.dtype != f8, "an f8 output cannot have a residual");
+  checkActivations(op.residual, "residual", {op.output.dtype});
+  checkShape(op.residual, "residual", op.output.rows, op.output.columns);
+  checkApart(op.output, op.residual, "residual");
+}
+
+AddBiasOp read(Tag<AddBiasOp>, const Fields& op, Views& views) {
+  return {views.tensor(op, "tensor"), views.tensor(op, "bias")};
+}
+
+void check(const AddBiasOp& op, const Target&) {
+  checkActivations(op.tensor, "tensor", {bf16, f32});
+  checkVector(op.bias, "bias", op.tensor.columns);
+}
+
+}  // namespace octavo

@@ -1,0 +1,55 @@
+#include "addon/read_op.h"
+
+namespace octavo {
+
+// Each family defines these in addon/ops.
+PackOp read(Tag<PackOp>, const Fields& op, Views& views);
+void check(const PackOp& op, const Target& target);
+LinearOp read(Tag<LinearOp>, const Fields& op, Views& views);
+void check(const LinearOp& op, const Target& target);
+AddBiasOp read(Tag<AddBiasOp>, const Fields& op, Views& views);
+void check(const AddBiasOp& op, const Target& target);
+
+EmbedOp read(Tag<EmbedOp>, const Fields& op, Views& views);
+void check(const EmbedOp& op, const Target& target);
+SelectOutputsOp read(Tag<SelectOutputsOp>, const Fields& op, Views& views);
+void check(const SelectOutputsOp& op, const Target& target);
+
+AttentionOp read(Tag<AttentionOp>, const Fields& op, Views& views);
+void check(const AttentionOp& op, const Target& target);
+
+AllReduceOp read(Tag<AllReduceOp>, const Fields& op, Views& views);
+void check(const AllReduceOp& op, const Target& target);
+AllGatherOp read(Tag<AllGatherOp>, const Fields& op, Views& views);
+void check(const AllGatherOp& op, const Target& target);
+
+SampleOp read(Tag<SampleOp>, const Fields& op, Views& views);
+void check(const SampleOp& op, const Target& target);
+
+namespace {
+
+template <typename>
+struct Kinds;
+
+template <typename... Ops>
+struct Kinds<std::variant<Ops...>> {
+  static constexpr const char* kNames[] = {Ops::kName...};
+
+  static Op readNamed(std::string_view kind, const Fields& fields, Views& views) {
+    Op op;
+    ((kind == Ops::kName && (op = read(Tag<Ops>{}, fields, views), true)) || ...);
+    return op;
+  }
+};
+
+}  // namespace
+
+std::string_view kindOf(const Fields& op) { return Kinds<Op>::kNames[op.choice("op", Kinds<Op>::kNames)]; }
+
+Op readOp(std::string_view kind, const Fields& fields, Views& views, const Target& target) {
+  const Op op = Kinds<Op>::readNamed(kind, fields, views);
+  std::visit([&](const auto& specific) { check(specific, target); }, op);
+  return op;
+}
+
+}  // namespace octavo

@@ -1,0 +1,47 @@
+/** `f8` is E4M3: no infinity, largest value 448. */
+export type DType = "f32" | "f16" | "bf16" | "f8" | "i32";
+
+export const DTYPE_BYTES: Readonly<Record<DType, number>> = { f32: 4, f16: 2, bf16: 2, f8: 1, i32: 4 };
+
+export type BufferId = number;
+
+/** A row-major view of a buffer. Rows of activations start on 16-byte boundaries. A vector has one row. */
+export interface Tensor {
+  buffer: BufferId;
+  /** In bytes. */
+  offset: number;
+  dtype: DType;
+  rows: number;
+  columns: number;
+  /** Elements from one row to the next. */
+  stride: number;
+}
+
+/** Weights [rows out, columns in] in the back end's own layout: zero until `pack` ops fill them. */
+export interface Matrix {
+  buffer: BufferId;
+  dtype: DType;
+  /** A multiple of MATRIX_ROW_MULTIPLE. */
+  rows: number;
+  /** A multiple of ROW_GROUP. */
+  columns: number;
+}
+
+export const MATRIX_ROW_MULTIPLE = 16;
+/** Rows that share block scales, and the run in which gate and up rows alternate. */
+export const ROW_GROUP = 8;
+/** Columns that share a block scale. */
+export const SCALE_COLUMNS = 128;
+
+/** Vectors are f32 [1, columns]. Only `layer` subtracts the mean and has a bias. */
+export interface Norm {
+  kind: "rms" | "layer";
+  weight: Tensor;
+  bias?: Tensor;
+  epsilon: number;
+}
+
+export type Activation = "silu" | "gelu" | "geluTanh" | "relu";
+
+/** Which of the step's counts says how many rows are live. The other rows may hold anything, NaN included. */
+export type Extent = "tokens" | "outputs";
