@@ -45,6 +45,8 @@ void StepBounds::coverHistory(const Tensor& history) {
   lower(positions_, history.columns);
 }
 
+void StepBounds::coverStates(const Tensor& states) { lower(stateSlots_, states.rows); }
+
 void StepBounds::cover(const Op& op) {
   needsStep_ |= !std::holds_alternative<PackOp>(op);
   if (const auto* embed = std::get_if<EmbedOp>(&op)) {
@@ -72,6 +74,25 @@ void StepBounds::cover(const Op& op) {
   }
 }
 
+void StepBounds::checkDrafts(const Sequence& sequence) const {
+  checkRange(sequence.draftCount, "a draft count", 0, std::min(kMaxDrafts, sequence.rowCount - 1));
+  checkRange(sequence.pendingDrafts, "the pending drafts", 0, std::min(kMaxDrafts, sequence.position));
+  require(sequence.pendingDrafts == 0 || sequence.rowCount <= kMaxDrafts + 1,
+          "step: a long sequence needs its exact position");
+}
+
+void StepBounds::checkStates(const Step& step, const Sequence& sequence) const {
+  const bool needed = stateSlots_ != INT_MAX;
+  if (needed || sequence.earlierStates != 0) {
+    checkIds(listAt(step, sequence.earlierStates, sequence.pendingDrafts, "earlier states"), "a state slot",
+             stateSlots_);
+  }
+  if (!needed) return;
+  checkRange(sequence.state, "a state slot", kNoState, stateSlots_ - 1);
+  checkRange(sequence.savedStateCount, "a count of saved states", 1, std::min(kMaxSavedStates, sequence.rowCount));
+  checkIds(listAt(step, sequence.savedStates, sequence.savedStateCount, "saved states"), "a state slot", stateSlots_);
+}
+
 void StepBounds::checkSequence(const Step& step, int index) const {
   const Sequence& sequence = step.sequence(index);
   checkRange(sequence.slot, "a slot", 0, slots_ - 1);
@@ -82,6 +103,8 @@ void StepBounds::checkSequence(const Step& step, int index) const {
     require(owner == index, "step: a row of sequence ", index, " is listed under sequence ", owner);
   }
   checkRange(sequence.position, "a position", 0, positions_ - sequence.rowCount);
+  checkDrafts(sequence);
+  checkStates(step, sequence);
   for (const auto& [blockSize, blocks] : blocksByBlockSize_) {
     const int count = ceilDivide(sequence.position + sequence.rowCount, blockSize);
     checkIds(listAt(step, sequence.blocks, count, "blocks"), "a block id", blocks);

@@ -26,6 +26,9 @@ class StepBounds {
  private:
   void coverRows(Extent extent, const Tensor& tensor);
   void coverHistory(const Tensor& history);
+  void coverStates(const Tensor& states);
+  void checkDrafts(const Sequence& sequence) const;
+  void checkStates(const Step& step, const Sequence& sequence) const;
   void checkSequence(const Step& step, int index) const;
   void checkOutput(const Step& step, const Output& output) const;
 
@@ -36,6 +39,7 @@ class StepBounds {
   int historyLength_ = INT_MAX / 2;
   int positions_ = INT_MAX / 2;
   int vocabulary_ = INT_MAX;
+  int stateSlots_ = INT_MAX;
   std::map<int, int> blocksByBlockSize_;
 };
 

@@ -10,6 +10,9 @@ namespace octavo {
 constexpr int kMaxTopLogprobs = 20;
 constexpr int kMaxStepsInFlight = 3;
 constexpr int kFailedToken = -1;
+constexpr int kNoState = -1;
+constexpr int kMaxDrafts = 7;
+constexpr int kMaxSavedStates = kMaxDrafts + 1;
 
 struct Sequence {
   int32_t slot, firstRow, rowCount, position, blocks;
@@ -18,6 +21,8 @@ struct Sequence {
   int32_t topK;
   uint32_t seedLow, seedHigh;
   int32_t biases, biasCount, allowed, allowedCount, mask;
+  int32_t state, savedStates, savedStateCount;
+  int32_t draftCount, pendingDrafts, earlierStates, scratchState;
 
   OCTAVO_SHARED int positionOf(int row) const { return position + row - firstRow; }
   OCTAVO_SHARED bool adjustsLogits() const {
@@ -40,6 +45,7 @@ struct Result {
   float logprob;
   int32_t rank;
   TokenValue top[kMaxTopLogprobs];
+  int32_t accepted, match;
 };
 
 // The header. It is only ever used in place, with the rest of the step behind it.
@@ -61,6 +67,7 @@ struct Step {
 
 struct StepLimits {
   int tokens, sequences, outputs, words;
+  int inFlight = kMaxStepsInFlight;
 };
 
 }  // namespace octavo

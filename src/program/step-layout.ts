@@ -51,8 +51,32 @@ export const SequenceField = {
   allowedCount: 21,
   /** Offset of `maskWords(vocabulary)` words, or 0 for none. Token t may be drawn if word t / 32 has bit t % 32 set. */
   mask: 22,
+  /** The slot of recurrent state that the first row starts from, or NO_STATE for zeros. Sequences may share it. */
+  state: 23,
+  /**
+   * Offset of `savedStateCount` distinct slots, which receive the state after each of the sequence's last rows, in
+   * order: at most MAX_DRAFTS + 1, and at least one if the model has such state. `state` may be among them. No other
+   * sequence of the step uses them.
+   */
+  savedStates: 24,
+  savedStateCount: 25,
+  /** The last rows, up to MAX_DRAFTS and never the first, whose tokens in the history are a drafter's guesses. */
+  draftCount: 26,
+  /**
+   * The `draftCount` of the slot's last step, if the host has not seen its verdicts. `position` and `state` then
+   * suppose that all were accepted. If only the first n were, the device corrects its copy of the step before any op
+   * runs: it takes the rest off the position, and starts from `earlierStates[n]`.
+   */
+  pendingDrafts: 27,
+  /** Offset of `pendingDrafts` slots, or 0 for a model with no recurrent state. */
+  earlierStates: 28,
+  /** A slot that a drafter with recurrent state may write while it drafts. */
+  scratchState: 29,
 } as const;
-export const SEQUENCE_WORDS = 23;
+export const SEQUENCE_WORDS = 30;
+
+export const NO_STATE = -1;
+export const MAX_DRAFTS = 7;
 
 export function maskWords(vocabularySize: number): number {
   return Math.ceil(vocabularySize / 32);
@@ -79,8 +103,12 @@ export const ResultField = {
   rank: 2,
   /** `topCount` pairs (token, f32 logprob), likeliest first. */
   top: 3,
+  /** For a row that a draft follows: 1 if the token drawn is that draft. */
+  accepted: 3 + 2 * MAX_TOP_LOGPROBS,
+  /** The length of the match that a `lookUpDrafts` op found. */
+  match: 4 + 2 * MAX_TOP_LOGPROBS,
 } as const;
-export const RESULT_WORDS = ResultField.top + 2 * MAX_TOP_LOGPROBS;
+export const RESULT_WORDS = ResultField.match + 1;
 export const FAILED_TOKEN = -1;
 
 /** The scheduler keeps two in flight, and the older may have been split in two. */

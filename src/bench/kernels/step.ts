@@ -1,4 +1,4 @@
-import { HEADER_WORDS, Header, SEQUENCE_WORDS, SequenceField } from "../../program/step-layout.js";
+import { HEADER_WORDS, Header, NO_STATE, SEQUENCE_WORDS, SequenceField } from "../../program/step-layout.js";
 
 const NEUTRAL_SAMPLING = {
   temperature: 0,
@@ -33,6 +33,11 @@ export interface StepSequence extends Sampling {
   blocks?: readonly number[];
   newTokens?: readonly number[];
   newTokenPosition?: number;
+  state?: number;
+  savedStates?: readonly number[];
+  draftCount?: number;
+  pendingDrafts?: number;
+  earlierStates?: readonly number[];
   outputs?: readonly StepOutput[];
 }
 
@@ -69,6 +74,12 @@ export function buildStep(sequences: readonly StepSequence[]): Int32Array {
       allowed: append(allowed),
       allowedCount: allowed.length,
       mask: sequence.mask && append(sequence.mask),
+      state: sequence.state ?? NO_STATE,
+      savedStates: append(sequence.savedStates ?? []),
+      savedStateCount: sequence.savedStates?.length,
+      draftCount: sequence.draftCount,
+      pendingDrafts: sequence.pendingDrafts,
+      earlierStates: sequence.earlierStates && append(sequence.earlierStates),
     };
     for (const name of Object.keys(NEUTRAL_SAMPLING) as (keyof typeof NEUTRAL_SAMPLING)[]) {
       fields[name] = floatBits(sequence[name] ?? NEUTRAL_SAMPLING[name]);
