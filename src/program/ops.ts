@@ -2,16 +2,27 @@
 
 import type { AttentionOp } from "./ops/attention.js";
 import type { AllGatherOp, AllReduceOp } from "./ops/collectives.js";
+import type { DeltaOp } from "./ops/delta.js";
 import type { AddBiasOp, LinearOp, PackOp } from "./ops/linear.js";
 import type { EmbedOp, SelectOutputsOp } from "./ops/lookup.js";
 import type { SampleOp } from "./ops/sample.js";
 
 export * from "./ops/attention.js";
 export * from "./ops/collectives.js";
+export * from "./ops/delta.js";
 export * from "./ops/linear.js";
 export * from "./ops/lookup.js";
 export * from "./ops/operands.js";
 export * from "./ops/sample.js";
 
 export type Op =
-  PackOp | EmbedOp | LinearOp | AttentionOp | SelectOutputsOp | AllReduceOp | AllGatherOp | SampleOp | AddBiasOp;
+  | PackOp
+  | EmbedOp
+  | LinearOp
+  | AttentionOp
+  | DeltaOp
+  | SelectOutputsOp
+  | AllReduceOp
+  | AllGatherOp
+  | SampleOp
+  | AddBiasOp;
