@@ -47,8 +47,9 @@ StepShape planStep(const Step& step, DecodeBudget budget, StepPlan& plan) {
   std::sort(decode, prefill, longer);
   std::sort(prefill, next, longer);
   plan.decodeCount = static_cast<int>(prefill - decode);
-  return {step.tokens, step.outputs,          plan.decodeCount, static_cast<int>(next - prefill),
-          decoded,     budget.narrow(decoded)};
+  return {
+      step.tokens, step.outputs, plan.decodeCount, static_cast<int>(next - prefill), decoded, budget.narrow(decoded),
+      &step};
 }
 
 }  // namespace octavo::cuda

@@ -33,6 +33,7 @@ struct StepShape {
   int tokens, outputs, decodeCount, prefillCount;
   int decodedSequences;
   bool narrowDecode;
+  const Step* step = nullptr;  // the host's copy; null while a graph is captured
 
   int rowsOf(Extent extent) const { return extent == Extent::tokens ? tokens : outputs; }
 };

@@ -37,6 +37,8 @@ export interface AttentionSpec
   name: string;
   norm: Norm;
   qkv: QueryKeyValue;
+  /** A gate for each query head. Its sigmoid multiplies the head's output. */
+  gate?: HeadRows;
   output: StoredLinear;
 }
 
@@ -59,7 +61,7 @@ export class Attention implements Block {
   /** Where the heads go when the output projection needs zeros in front of them. */
   private readonly paddedHeads?: Tensor;
 
-  constructor(shard: Shard, { name, norm, qkv: [query, key, value], output, ...spec }: AttentionSpec) {
+  constructor(shard: Shard, { name, norm, qkv: [query, key, value], gate, output, ...spec }: AttentionSpec) {
     const { headSize } = spec;
     const { queries, keys, ...grouping } = splitHeads(spec.heads, spec.kvHeads, shard.group);
     const [heads, kvHeads] = [lengthOf(queries), lengthOf(keys)];
@@ -67,9 +69,10 @@ export class Attention implements Block {
       ...headPieces(query, queries, headSize, 0),
       ...headPieces(key, keys, headSize, heads),
       ...headPieces(value, keys, headSize, heads + kvHeads),
+      ...(gate ? headPieces(gate, queries, headSize, heads + 2 * kvHeads) : []),
     ];
     this.norm = norm;
-    this.qkv = new ColumnParallelLinear(shard, { rows: (heads + 2 * kvHeads) * headSize, pieces });
+    this.qkv = new ColumnParallelLinear(shard, { rows: ((gate ? 2 : 1) * heads + 2 * kvHeads) * headSize, pieces });
 
     const columns = span(queries.start * headSize, heads * headSize);
     const zeros = leadingZeros(output, columns);
@@ -81,7 +84,17 @@ export class Attention implements Block {
     const scales = dtype === "f8" ? readKvScales(shard.modules.checkpoint, name) : UNIT_KV_SCALES;
     shard.cache.scales.push(scales);
     const { keyScale, valueScale } = scales;
-    this.op = { ...spec, heads, kvHeads, ...grouping, cache, blockSize, keyScale, valueScale };
+    this.op = {
+      ...spec,
+      gated: gate !== undefined,
+      heads,
+      kvHeads,
+      ...grouping,
+      cache,
+      blockSize,
+      keyScale,
+      valueScale,
+    };
   }
 
   /** hidden + gain · attention(norm(hidden)). */

@@ -11,6 +11,7 @@ using enum DType;
 
 AttentionOp read(Tag<AttentionOp>, const Fields& op, Views& views) {
   AttentionOp attention{.qkv = views.tensor(op, "qkv"),
+                        .gated = op.has("gated") && op.flag("gated"),
                         .heads = op.count("heads"),
                         .kvHeads = op.count("kvHeads"),
                         .headSize = op.count("headSize"),
@@ -39,14 +40,14 @@ void check(const AttentionOp& op, const Target& target) {
   const int kvHeads = (op.heads - 1 + op.groupOffset) / op.groupSize + 1;
   require(op.kvHeads == kvHeads, "the query heads read ", kvHeads, " KV heads, not ", op.kvHeads);
   const int64_t headSize = op.headSize;
-  const int64_t columns = (op.heads + int64_t{2} * op.kvHeads) * headSize;
+  const int64_t columns = ((op.gated ? 2 : 1) * int64_t{op.heads} + int64_t{2} * op.kvHeads) * headSize;
   checkActivations(op.qkv, "qkv", {bf16, f32});
   require(op.qkv.columns >= columns, "qkv has ", op.qkv.columns, " columns, and its heads need ", columns);
   for (const Norm* norm : {&op.queryNorm, &op.keyNorm}) {
     require(norm->kind != Norm::layer, "queries and keys take only RMS norms");
     checkNorm(*norm, op.headSize);
   }
-  if (op.rope.frequencies) checkVector(op.rope.frequencies, "frequencies", op.headSize / 2);
+  if (op.rope.frequencies) checkVector(op.rope.frequencies, "frequencies", std::min(op.rope.pairs(), op.headSize / 2));
   require(std::has_single_bit(static_cast<unsigned>(op.blockSize)), "blockSize must be a power of two");
   checkType(op.cache.dtype, "cache", {op.qkv.dtype, f8});
   checkShape(op.cache, "cache", op.cache.rows, 2 * headSize * op.kvHeads * op.blockSize);

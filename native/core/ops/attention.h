@@ -8,11 +8,14 @@ namespace octavo {
 struct Rope {
   Tensor frequencies;
   float gain = 1;
+
+  OCTAVO_SHARED int pairs() const { return frequencies ? frequencies.columns : 0; }
 };
 
 struct AttentionOp {
   static constexpr const char* kName = "attention";
   Tensor qkv;
+  bool gated;
   int heads;
   int kvHeads;
   int headSize;
@@ -35,6 +38,7 @@ struct AttentionOp {
     const int head = kvHead * groupSize - groupOffset;
     return head < 0 ? 0 : head > heads ? heads : head;
   }
+  OCTAVO_SHARED int firstGateColumn() const { return (heads + 2 * kvHeads) * headSize; }
   OCTAVO_SHARED int firstKeySeenFrom(int position) const {
     return window > 0 && position >= window ? position + 1 - window : 0;
   }

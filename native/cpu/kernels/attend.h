@@ -184,8 +184,17 @@ class Attender {
     float* sums = sums_ + query * sumStride(op_);
     divideRow(sums, op_.headSize, sumOfLanes(scratch_.totals[query]));
     const int head = op_.firstHeadOf(batch_.kvHead) + (batch_.first + query) % heads_;
-    narrowRow(op_.output.dtype, sums, addressOf(op_.output, sequence_.firstRow + tokenOf(query), head * op_.headSize),
-              op_.headSize);
+    const int row = sequence_.firstRow + tokenOf(query), column = head * op_.headSize;
+    if (op_.gated) applyGates(sums, addressOf(op_.qkv, row, op_.firstGateColumn() + column));
+    narrowRow(op_.output.dtype, sums, addressOf(op_.output, row, column), op_.headSize);
+  }
+
+  void applyGates(float* sums, const char* gates) const {
+    for (int i = 0; i < op_.headSize; i += kLanes) {
+      float lanes[kLanes];
+      widenRow(op_.qkv.dtype, gates + i * bytesOf(op_.qkv.dtype), lanes, std::min(kLanes, op_.headSize - i));
+      store(sums + i, load(sums + i) / (1.f + exponential(-load(lanes))));
+    }
   }
 
   const AttentionOp& op_;

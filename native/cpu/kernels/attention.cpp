@@ -11,7 +11,7 @@ class Rotation {
  public:
   // `scratch` has room for two padded heads.
   Rotation(const AttentionOp& op, int position, float* scratch)
-      : pairs_(op.rope.frequencies ? op.headSize / 2 : 0), cosines_(scratch), sines_(scratch + paddedToLanes(pairs_)) {
+      : pairs_(op.rope.pairs()), cosines_(scratch), sines_(scratch + paddedToLanes(pairs_)) {
     for (int i = 0; i < pairs_; i += kLanes) {
       const auto [sine, cosine] =
           sineCosine(loadSome(op.rope.frequencies.row<float>(0) + i, pairs_ - i) * static_cast<float>(position));

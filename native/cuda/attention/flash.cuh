@@ -83,7 +83,7 @@ class FlashWarp {
 
   __device__ void accumulate(const AttentionOp& op, uint32_t values) {
 #pragma unroll
-    for (int tile = 0; tile < kTiles; tile++) tiles[tile].rescale(tiles[tile].exponentiate(op));
+    for (int tile = 0; tile < kTiles; tile++) tiles[tile].rescale(tiles[tile].exponentiate(op.scale * op.keyScale));
     const int lane = threadIdx.x % kWarp;
     values += lane % 16 * Rows::kPitch + lane / 16 * 16;
 #pragma unroll

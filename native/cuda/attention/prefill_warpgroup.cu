@@ -174,7 +174,7 @@ __device__ void consume(const Parameters& parameters, Shared<kHeadSize>& shared)
       keyCursor.advance(kStages);
       if (key + kRows > block.lastKey()) shared.query.release();
       block.mask(softmax, warpRow, key);
-      return softmax.exponentiate(parameters.op);
+      return softmax.exponentiate(parameters.op.scale * parameters.op.keyScale);
     };
     const auto packWeights = [&] {
 #pragma unroll

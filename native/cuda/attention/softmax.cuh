@@ -28,8 +28,8 @@ class Softmax {
   }
 
   // Turns scores into weights, and returns what each row's earlier sums must be rescaled by.
-  __device__ float2 exponentiate(const AttentionOp& op) {
-    const float factor = op.scale * op.keyScale * (kLog2E * (kWidened ? kWidenedShrink / kPartnerBoost : 1));
+  __device__ float2 exponentiate(float scale) {
+    const float factor = scale * (kLog2E * (kWidened ? kWidenedShrink / kPartnerBoost : 1));
     return {exponentiate(0, factor), exponentiate(1, factor)};
   }
 

@@ -14,6 +14,9 @@ export interface AttentionCase {
   norms?: boolean;
   /** The rotation's gain. Without it, nothing is rotated. */
   rope?: number;
+  /** How many of a head's dimensions are rotated. By default, all. */
+  rotated?: number;
+  gated?: boolean;
   /** By default bf16. */
   activations?: "f32";
   f8Cache?: boolean;
@@ -53,12 +56,12 @@ function kvHeadsOf({ heads, groupSize, groupOffset = 0 }: AttentionCase): number
   return Math.ceil((heads + groupOffset) / groupSize);
 }
 
-function qkvColumnsOf(spec: AttentionCase): number {
-  return (spec.heads + 2 * kvHeadsOf(spec)) * spec.headSize;
+export function qkvColumnsOf(spec: AttentionCase): number {
+  return ((spec.gated ? 2 : 1) * spec.heads + 2 * kvHeadsOf(spec)) * spec.headSize;
 }
 
 export function attentionData(spec: AttentionCase): AttentionData {
-  const { headSize, blockSize = DEFAULT_BLOCK_SIZE } = spec;
+  const { headSize, rotated = headSize, blockSize = DEFAULT_BLOCK_SIZE } = spec;
   const lengths = [...spec.contexts];
   const steps = spec.steps.map((counts) =>
     counts.flatMap((rows, sequence) => {
@@ -70,7 +73,7 @@ export function attentionData(spec: AttentionCase): AttentionData {
   // Block 0 is never written, so a kernel that falls back on it reads poison.
   const ids = Array.from({ length: counts.reduce((sum, count) => sum + count) }, (_, index) => index + 1);
   ids.sort((a, b) => hash(a) - hash(b));
-  const frequencies = Float32Array.from({ length: headSize / 2 }, (_, pair) => ROPE_BASE ** ((-2 * pair) / headSize));
+  const frequencies = Float32Array.from({ length: rotated / 2 }, (_, pair) => ROPE_BASE ** ((-2 * pair) / rotated));
   return {
     kvHeads: kvHeadsOf(spec),
     // Scores spread widely enough that a few keys stand out.
@@ -116,6 +119,7 @@ export function placeAttention(
     op: "attention",
     qkv: bed.tensor(qkv, rows, strided ? 8 : 0),
     ...{ heads, kvHeads, headSize, groupSize, scale, cache, keyScale, valueScale },
+    gated: spec.gated,
     groupOffset: spec.groupOffset ?? 0,
     queryNorm: data.queryNorm && bed.norm(data.queryNorm),
     keyNorm: data.keyNorm && bed.norm(data.keyNorm),

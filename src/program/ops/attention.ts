@@ -1,8 +1,11 @@
 import type { Norm, Tensor } from "./operands.js";
 
-/** Rotates pairs (i, i + headSize / 2) by position · frequencies[i] (an FP32 product), and multiplies by `gain`. */
+/**
+ * Rotates dimensions (i, i + pairs) by position · frequencies[i] (an FP32 product), and multiplies them by `gain`.
+ * Any later dimensions of the head stay as they are.
+ */
 export interface Rope {
-  /** f32 [1, headSize / 2]. */
+  /** f32 [1, pairs], with at most headSize / 2 pairs. */
   frequencies: Tensor;
   gain: number;
 }
@@ -12,6 +15,8 @@ export interface AttentionOp {
   op: "attention";
   /** Each row starts with `heads` queries, `kvHeads` keys and `kvHeads` values. The op may overwrite it. */
   qkv: Tensor;
+  /** The values are followed by `heads` gates, whose sigmoids multiply the output. */
+  gated?: boolean;
   heads: number;
   kvHeads: number;
   headSize: number;

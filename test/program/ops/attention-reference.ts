@@ -2,6 +2,7 @@ import {
   type AttentionCase,
   type AttentionData,
   type Chunk,
+  qkvColumnsOf,
   qkvRows,
 } from "../../../src/bench/kernels/attention-case.js";
 import { hash } from "../../../src/bench/kernels/random.js";
@@ -59,7 +60,7 @@ export class AttentionReference {
   }
 
   private head(qkv: Float32Array, position: number, head: number) {
-    const start = (position * (this.spec.heads + 2 * this.data.kvHeads) + head) * this.spec.headSize;
+    const start = position * qkvColumnsOf(this.spec) + head * this.spec.headSize;
     return qkv.subarray(start, start + this.spec.headSize);
   }
 
@@ -116,10 +117,11 @@ export class AttentionReference {
     }
     // Each addition of 16 keys may cut off the sum's last bit.
     const drift = (1 + weights.length / 16) * 2 ** -23;
-    return {
-      output,
-      tolerances: variances.map((variance, i) => DEVIATIONS * Math.sqrt(variance) + drift * Math.abs(output[i])),
-    };
+    const tolerances = variances.map((variance, i) => DEVIATIONS * Math.sqrt(variance) + drift * Math.abs(output[i]));
+    if (!this.spec.gated) return { output, tolerances };
+    const gates = this.head(this.sequences[sequence].qkv, position, this.spec.heads + 2 * this.data.kvHeads + head);
+    const gated = (value: number, i: number) => value / (1 + Math.exp(-gates[i]));
+    return { output: output.map(gated), tolerances: tolerances.map(gated) };
   }
 
   /** The first and last rows of a chunk always have a head checked. */
