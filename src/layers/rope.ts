@@ -5,6 +5,8 @@ export interface RopeTable {
   frequencies: Float32Array;
   /** Multiplies the rotated queries and keys. */
   gain: number;
+  /** What latent attention multiplies its scores by. Other families ignore it. */
+  scoreGain: number;
   /** The context length that the scaling stretches the model to. */
   maxPositions: number;
 }
@@ -21,6 +23,7 @@ interface Scaling {
   /** The share of the unscaled frequency, before it is clamped to [0, 1]. */
   kept(frequency: number, pair: number): number;
   gain?: number;
+  scoreGain?: number;
   maxPositions?: number;
 }
 
@@ -50,14 +53,13 @@ function yarn(config: Config, { theta, headSize, maxPositions }: Unscaled): Scal
   const low = Math.max(truncate ? Math.floor(fast) : fast, 0);
   const high = Math.min(truncate ? Math.ceil(slow) : slow, headSize - 1);
   const magnitude = (weight: number): number => 1 + 0.1 * weight * Math.log(Math.max(factor, 1));
-  const gain =
-    config.has("mscale") && config.has("mscale_all_dim")
-      ? magnitude(config.positive("mscale")) / magnitude(config.positive("mscale_all_dim"))
-      : magnitude(1);
+  const [rotated, all] = ["mscale", "mscale_all_dim"].map((key) => (config.has(key) ? config.positive(key) : 0));
+  const gain = rotated && all ? magnitude(rotated) / magnitude(all) : magnitude(1);
   return {
     factor,
     kept: (_, pair) => 1 - (pair - low) / (high - low || 0.001),
     gain: config.positive("attention_factor", gain),
+    scoreGain: magnitude(all) ** 2,
     maxPositions: original * factor,
   };
 }
@@ -69,12 +71,25 @@ const SCALINGS: Record<string, (config: Config, unscaled: Unscaled) => Scaling> 
   yarn,
 };
 
-/** transformers 4 writes `rope_theta` and `rope_scaling`; version 5 puts both in `rope_parameters`. */
-export function readRope(config: Config, headSize: number, maxPositions: number): RopeTable {
+/** A family with no default share always rotates whole heads. */
+function rotatedSize(owners: readonly Config[], headSize: number, defaultShare?: number): number {
+  const key = "partial_rotary_factor";
+  if (defaultShare === undefined) for (const owner of owners) owner.choice(key, [1], 1);
+  const owner = owners.find((candidate) => candidate.has(key)) ?? owners[0];
+  const size = Math.floor(headSize * owner.positive(key, defaultShare ?? 1));
+  if (size > 0 && size <= headSize && size % 2 === 0) return size;
+  throw owner.error(key, `rotates ${size} of a head's ${headSize} dimensions, but must rotate some of its pairs`);
+}
+
+/**
+ * transformers 4 writes `rope_theta` and `rope_scaling`; version 5 puts both in `rope_parameters`.
+ * `defaultShare` is what the family means by leaving `partial_rotary_factor` out.
+ */
+export function readRope(config: Config, wholeSize: number, maxPositions: number, defaultShare?: number): RopeTable {
   const parameters = config.section("rope_parameters");
   const section = config.has("rope_scaling") ? config.section("rope_scaling") : parameters;
   const owners = [section, parameters, config];
-  for (const owner of owners) owner.choice("partial_rotary_factor", [1], 1);
+  const headSize = rotatedSize(owners, wholeSize, defaultShare);
   const thetaOwner = owners.find((owner) => owner.has("rope_theta")) ?? config;
   const theta = thetaOwner.positive("rope_theta", 10_000);
   if (theta <= 1) throw thetaOwner.error("rope_theta", `must be above 1, but is ${theta}`);
@@ -87,5 +102,6 @@ export function readRope(config: Config, headSize: number, maxPositions: number)
     return frequency * (kept + (1 - kept) / scaling.factor);
   });
   const stretched = Math.floor(scaling.maxPositions ?? 0);
-  return { frequencies, gain: scaling.gain ?? 1, maxPositions: Math.max(maxPositions, stretched) };
+  const { gain = 1, scoreGain = 1 } = scaling;
+  return { frequencies, gain, scoreGain, maxPositions: Math.max(maxPositions, stretched) };
 }
