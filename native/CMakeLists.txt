@@ -41,7 +41,9 @@ add_library(octavo MODULE
   addon/device.cpp
   addon/read_op.cpp
   addon/views.cpp
+  collectives/cpu_group.cpp
   collectives/shared_group.cpp
+  collectives/socket_group.cpp
   cpu/backend.cpp
   cpu/memory.cpp
   cpu/thread_pool.cpp)

@@ -1,6 +1,10 @@
 // The Addon of src/program/addon.ts. Each thread that loads it gets exports of its own.
+#include <sys/socket.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <cstdlib>
+#include <cstring>
 
 #include "addon/device.h"
 #include "collectives/shared_group.h"
@@ -33,6 +37,15 @@ Napi::Value createNcclId(const Napi::CallbackInfo& call) {
   return bytes;
 }
 
+// Node can use a socket pair, but has no call that makes one.
+Napi::Value createSocketPair(const Napi::CallbackInfo& call) {
+  auto sockets = Napi::Int32Array::New(call.Env(), 2);
+  if (socketpair(AF_UNIX, SOCK_STREAM, 0, sockets.Data()) != 0) {
+    throw std::runtime_error(std::string("cannot make sockets between ranks: ") + std::strerror(errno));
+  }
+  return sockets;
+}
+
 // Unlike process.exit, it does not wait for a worker that is stuck in a native call.
 void exitProcess(const Napi::CallbackInfo& call) { std::_Exit(octavo::readCount(call.Env(), call[0], "code")); }
 
@@ -41,6 +54,7 @@ Napi::Object initialize(Napi::Env env, Napi::Object exports) {
   exports["groupStateBytes"] = static_cast<double>(octavo::SharedGroup::kStateBytes);
   exports["probeCuda"] = Napi::Function::New<probeCuda>(env, "probeCuda");
   exports["createNcclId"] = Napi::Function::New<createNcclId>(env, "createNcclId");
+  exports["createSocketPair"] = Napi::Function::New<createSocketPair>(env, "createSocketPair");
   exports["exitProcess"] = Napi::Function::New<exitProcess>(env, "exitProcess");
   return exports;
 }

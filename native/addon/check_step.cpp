@@ -63,6 +63,12 @@ void StepBounds::cover(const Op& op) {
     coverRows(Extent::outputs, select->output);
   } else if (const auto* reduce = std::get_if<AllReduceOp>(&op)) {
     coverRows(Extent::tokens, reduce->tensor);
+  } else if (const auto* send = std::get_if<SendOp>(&op)) {
+    coverRows(Extent::tokens, send->tensor);
+  } else if (const auto* receive = std::get_if<ReceiveOp>(&op)) {
+    coverRows(Extent::tokens, receive->tensor);
+  } else if (const auto* record = std::get_if<RecordTokensOp>(&op)) {
+    coverHistory(record->history);
   } else if (const auto* add = std::get_if<AddBiasOp>(&op)) {
     coverRows(Extent::tokens, add->tensor);
   } else if (const auto* gather = std::get_if<AllGatherOp>(&op)) {

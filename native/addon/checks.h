@@ -9,7 +9,7 @@ namespace octavo {
 // The device that an op is checked for.
 struct Target {
   const DeviceTraits& traits;
-  int ranks;
+  const PerGroup<Group>& groups;
 };
 
 void checkApart(const Tensor& output, const Tensor& other, const char* name);

@@ -29,7 +29,13 @@ Device::Device(const Napi::CallbackInfo& call) : ObjectWrap(call) {
   if (options.has("threads")) options_.threads = options.count("threads");
   require(options_.threads >= 1 && options_.threads <= kMostThreads, "threads must be from 1 to ", kMostThreads);
   options_.kernels = options.optionalText("kernels");
-  if (options.has("group")) options_.group = readGroup(options.object("group"), cuda);
+  options_.deterministic = options.has("deterministic") && options.flag("deterministic");
+  for (const GroupName group : {kTensorGroup, kPipelineGroup}) {
+    if (!options.has("groups") || !options.object("groups").has(kGroupNames[group])) continue;
+    options_.groups[group] = readGroup(options.object("groups").object(kGroupNames[group]), cuda);
+  }
+  options_.ncclLibrary = options.optionalText("ncclLibrary");
+  options_.ncclHostId = options.optionalText("ncclHostId");
   if (options.has("abort")) {
     const auto words = readWords(options["abort"], "abort");
     require(!words.empty(), "abort must hold a word");
@@ -40,10 +46,7 @@ Device::Device(const Napi::CallbackInfo& call) : ObjectWrap(call) {
 }
 
 Group Device::readGroup(const Fields& fields, bool cuda) {
-  Group group{.rank = fields.count("rank"),
-              .size = fields.count("size"),
-              .ncclLibrary = fields.optionalText("ncclLibrary"),
-              .ncclHostId = fields.optionalText("ncclHostId")};
+  Group group{.rank = fields.count("rank"), .size = fields.count("size")};
   require(group.rank < group.size, "there is no rank ", group.rank, " in a group of ", group.size);
   if (group.size == 1) return group;
   if (cuda) {
@@ -51,11 +54,17 @@ Group Device::readGroup(const Fields& fields, bool cuda) {
     group.ncclId.assign(id.begin(), id.end());
     return group;
   }
+  if (fields.has("sockets")) {
+    const auto sockets = readWords(fields["sockets"], "sockets");
+    require(std::ssize(sockets) == group.size, "the group needs a socket for each rank");
+    group.sockets.assign(sockets.begin(), sockets.end());
+    return group;
+  }
   const auto state = readBytes(fields["state"], "the group's state");
   require(state.size() >= SharedGroup::kStateBytes && reinterpret_cast<uintptr_t>(state.data()) % 8 == 0,
           "the group's state must be groupStateBytes long, and start on an 8-byte boundary");
   group.state = state.data();
-  groupState_ = Napi::Persistent(fields["state"].As<Napi::Object>());
+  groupStates_.push_back(Napi::Persistent(fields["state"].As<Napi::Object>()));
   return group;
 }
 
@@ -151,7 +160,7 @@ Napi::Value Device::compile(const Napi::CallbackInfo& call) {
     try {
       const Fields fields(list[index], "an op", names);
       kind = kindOf(fields);
-      ops.push_back(readOp(kind, fields, views, {traits, options_.group.size}));
+      ops.push_back(readOp(kind, fields, views, {traits, options_.groups}));
     } catch (const std::invalid_argument& error) {
       refuse("op ", index, " (", kind, "): ", error.what());
     }

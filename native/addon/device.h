@@ -42,7 +42,7 @@ class Device : public Napi::ObjectWrap<Device> {
   const Step& copyStep(Napi::Value value, const StepBounds& bounds);
 
   // Members are destroyed from the last to the first, and each may use those above it.
-  Napi::ObjectReference groupState_;
+  std::vector<Napi::ObjectReference> groupStates_;
   Napi::ObjectReference abortWord_;
   DeviceOptions options_;
   std::unique_ptr<Backend> backend_;

@@ -22,6 +22,11 @@ AllReduceOp read(Tag<AllReduceOp>, const Fields& op, Views& views);
 void check(const AllReduceOp& op, const Target& target);
 AllGatherOp read(Tag<AllGatherOp>, const Fields& op, Views& views);
 void check(const AllGatherOp& op, const Target& target);
+SendOp read(Tag<SendOp>, const Fields& op, Views& views);
+ReceiveOp read(Tag<ReceiveOp>, const Fields& op, Views& views);
+void check(const PeerOp& op, const Target& target);
+RecordTokensOp read(Tag<RecordTokensOp>, const Fields& op, Views& views);
+void check(const RecordTokensOp& op, const Target& target);
 
 SampleOp read(Tag<SampleOp>, const Fields& op, Views& views);
 void check(const SampleOp& op, const Target& target);

@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <nccl.h>
 
+#include <algorithm>
 #include <cstring>
 #include <mutex>
 #include <thread>
@@ -40,6 +41,8 @@ class Library {
   OCTAVO_NCCL_CALL(ncclCommAbort);
   OCTAVO_NCCL_CALL(ncclAllReduce);
   OCTAVO_NCCL_CALL(ncclAllGather);
+  OCTAVO_NCCL_CALL(ncclSend);
+  OCTAVO_NCCL_CALL(ncclRecv);
   OCTAVO_NCCL_CALL(ncclGetErrorString);
   OCTAVO_NCCL_CALL(ncclGetLastError);
 #undef OCTAVO_NCCL_CALL
@@ -76,6 +79,14 @@ class Communicator final : public NcclGroup {
 
   void allGather(const void* input, void* output, size_t count, cudaStream_t stream) override {
     complete(library_.ncclAllGather(input, output, count, ncclFloat32, live(), stream), "all-gathering");
+  }
+
+  void send(const void* data, size_t bytes, int peer, cudaStream_t stream) override {
+    complete(library_.ncclSend(data, bytes, ncclUint8, peer, live(), stream), "sending");
+  }
+
+  void receive(void* data, size_t bytes, int peer, cudaStream_t stream) override {
+    complete(library_.ncclRecv(data, bytes, ncclUint8, peer, live(), stream), "receiving");
   }
 
   void checkHealth() override { poll("running a step"); }
@@ -117,7 +128,7 @@ class Communicator final : public NcclGroup {
 void claimHost(const Library& library, const DeviceOptions& options) {
   static std::mutex environment;
   const std::lock_guard lock(environment);
-  setenv("NCCL_HOSTID", options.group.ncclHostId.c_str(), 1);
+  setenv("NCCL_HOSTID", options.ncclHostId.c_str(), 1);
   Communicator(library, options).join(library.createId(), 1, 0);
 }
 
@@ -128,16 +139,22 @@ std::vector<uint8_t> createNcclId(const std::string& library) {
   return {std::begin(id.internal), std::end(id.internal)};
 }
 
-std::unique_ptr<NcclGroup> joinNccl(const DeviceOptions& options) {
-  const Group& group = options.group;
-  ncclUniqueId id;
-  if (group.ncclId.size() != sizeof(id)) throw std::invalid_argument("a CUDA group needs an id from createNcclId");
-  std::memcpy(&id, group.ncclId.data(), sizeof(id));
-  const Library library(group.ncclLibrary);
-  if (!group.ncclHostId.empty()) claimHost(library, options);
-  auto communicator = std::make_unique<Communicator>(library, options);
-  communicator->join(id, group.size, group.rank);
-  return communicator;
+PerGroup<std::unique_ptr<NcclGroup>> joinNccl(const DeviceOptions& options) {
+  PerGroup<std::unique_ptr<NcclGroup>> joined;
+  if (std::ranges::all_of(options.groups, [](const Group& group) { return group.size == 1; })) return joined;
+  const Library library(options.ncclLibrary);
+  if (!options.ncclHostId.empty()) claimHost(library, options);
+  for (size_t index = 0; index < joined.size(); ++index) {
+    const Group& group = options.groups[index];
+    if (group.size == 1) continue;
+    ncclUniqueId id;
+    if (group.ncclId.size() != sizeof(id)) throw std::invalid_argument("a CUDA group needs an id from createNcclId");
+    std::memcpy(&id, group.ncclId.data(), sizeof(id));
+    auto communicator = std::make_unique<Communicator>(library, options);
+    communicator->join(id, group.size, group.rank);
+    joined[index] = std::move(communicator);
+  }
+  return joined;
 }
 
 }  // namespace octavo
@@ -150,7 +167,13 @@ constexpr char kNoNccl[] =
     "several CUDA ranks need NCCL, and nccl.h was not found at build time. Install it and rebuild";
 
 std::vector<uint8_t> createNcclId(const std::string&) { throw std::runtime_error(kNoNccl); }
-std::unique_ptr<NcclGroup> joinNccl(const DeviceOptions&) { throw std::runtime_error(kNoNccl); }
+
+PerGroup<std::unique_ptr<NcclGroup>> joinNccl(const DeviceOptions& options) {
+  for (const Group& group : options.groups) {
+    if (group.size > 1) throw std::runtime_error(kNoNccl);
+  }
+  return {};
+}
 
 }  // namespace octavo
 

@@ -11,7 +11,7 @@
 
 namespace octavo {
 
-using Op = std::variant<PackOp, EmbedOp, LinearOp, AttentionOp, SelectOutputsOp, AllReduceOp, AllGatherOp, SampleOp,
-                        AddBiasOp>;
+using Op = std::variant<PackOp, EmbedOp, LinearOp, AttentionOp, SelectOutputsOp, AllReduceOp, AllGatherOp, SendOp,
+                        ReceiveOp, RecordTokensOp, SampleOp, AddBiasOp>;
 
 }  // namespace octavo

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "collectives/shared_group.h"
+#include "collectives/cpu_group.h"
 #include "cpu/memory.h"
 #include "cpu/thread_pool.h"
 
@@ -33,12 +33,13 @@ class Scratch {
 };
 
 struct Workspace {
-  explicit Workspace(const DeviceOptions& options) : pool(options.threads), local(options.threads), group(options) {}
+  explicit Workspace(const DeviceOptions& options)
+      : pool(options.threads), local(options.threads), groups(joinCpuGroups(options)) {}
 
   ThreadPool pool;
   Scratch shared{1};
   Scratch local;  // A part for each thread.
-  SharedGroup group;
+  PerGroup<std::unique_ptr<CpuGroup>> groups;
   Result* results = nullptr;  // Of the step that is running.
 };
 

@@ -1,5 +1,7 @@
 #include <thread>
 
+#include "collectives/nccl_group.h"
+#include "core/ops/collectives.h"
 #include "cuda/linear/kernels.h"
 #include "cuda/matrix_layout.cuh"
 #include "cuda/program.h"
@@ -10,10 +12,11 @@ namespace {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(const DeviceOptions& options) : context_(options), queue_(context_), ranks_(options.group.size) {
-    if (ranks_ == 1) return;
-    group_ = joinNccl(options);
-    warmUpGroup();
+  explicit CudaBackend(const DeviceOptions& options) : context_(options), queue_(context_), groups_(joinNccl(options)) {
+    for (const GroupName name : {kTensorGroup, kPipelineGroup}) {
+      context_.groups[name] = groups_[name].get();
+      if (groups_[name]) warmUp(name, options.groups[name]);
+    }
   }
 
   DeviceTraits traits() const override {
@@ -44,7 +47,7 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Program> compile(std::vector<Op> ops, bool capture) override {
-    return compileProgram(context_, queue_, group_.get(), ranks_, ops, capture);
+    return compileProgram(context_, queue_, ops, capture);
   }
 
   double wait(Result* results, int count) override {
@@ -56,19 +59,27 @@ class CudaBackend final : public Backend {
   // Sleeping would wake later than the shortest steps take.
   void pollUntil(auto done) {
     while (!done()) {
-      if (group_) group_->checkHealth();
+      for (const auto& group : groups_) {
+        if (group) group->checkHealth();
+      }
       std::this_thread::yield();
     }
   }
 
   // NCCL loads kernels and connects ranks at a collective's first use, and picks them by size.
-  void warmUpGroup() {
+  void warmUp(GroupName name, const Group& members) {
     constexpr size_t kLargestCount = 4 << 20;
-    warmUpMemory_ = context_.allocate((ranks_ + 1) * kLargestCount * sizeof(float));
-    auto* values = static_cast<float*>(warmUpMemory_.get());
+    NcclGroup& group = *groups_[name];
+    warmUpMemory_.push_back(context_.allocate((members.size + 1) * kLargestCount * sizeof(float)));
+    auto* values = static_cast<float*>(warmUpMemory_.back().get());
     for (size_t count = 1024; count <= kLargestCount; count *= 64) {
-      group_->allReduce(values, count, DType::bf16, context_.stream);
-      group_->allGather(values, values + kLargestCount, count, context_.stream);
+      if (name == kTensorGroup) {
+        group.allReduce(values, count, DType::bf16, context_.stream);
+        group.allGather(values, values + kLargestCount, count, context_.stream);
+        continue;
+      }
+      if (members.rank > 0) group.receive(values, count, members.rank - 1, context_.stream);
+      if (members.rank + 1 < members.size) group.send(values, count, members.rank + 1, context_.stream);
     }
     pollUntil([&] { return cudaStreamQuery(context_.stream) != cudaErrorNotReady; });
     context_.synchronize("warming up NCCL");
@@ -76,10 +87,9 @@ class CudaBackend final : public Backend {
 
   Context context_;
   StepQueue queue_;
-  const int ranks_;
-  Allocation warmUpMemory_;
-  // Last, so that its kernels are aborted before anything that waits for them is freed.
-  std::unique_ptr<NcclGroup> group_;
+  std::vector<Allocation> warmUpMemory_;
+  // Last, so that their kernels are aborted before anything that waits for them is freed.
+  PerGroup<std::unique_ptr<NcclGroup>> groups_;
 };
 
 }  // namespace

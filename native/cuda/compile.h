@@ -12,6 +12,11 @@ Launch compile(Context& context, const LinearOp& op);
 Launch compile(Context& context, const AttentionOp& op);
 Launch compile(Context& context, const AddBiasOp& op);
 Launch compile(Context& context, const SelectOutputsOp& op);
+Launch compile(Context& context, const AllReduceOp& op);
+Launch compile(Context& context, const AllGatherOp& op);
+Launch compile(Context& context, const SendOp& op);
+Launch compile(Context& context, const ReceiveOp& op);
+Launch compile(Context& context, const RecordTokensOp& op);
 Launch compile(Context& context, const SampleOp& op);
 
 int decodeBlocksPerPart(const AttentionOp& op);

@@ -2,7 +2,7 @@
 
 namespace octavo::cuda {
 
-Context::Context(const DeviceOptions& options) : limits(options.limits) {
+Context::Context(const DeviceOptions& options) : deterministic(options.deterministic), limits(options.limits) {
   require(options.kernels.empty() || options.kernels == "generic", "the only other kernels are \"generic\"");
   check(cudaSetDevice(options.index), "opening the card");
   cudaDeviceProp card;

@@ -9,6 +9,10 @@
 #include "cuda/check.h"
 #include "cuda/step_plan.h"
 
+namespace octavo {
+class NcclGroup;
+}
+
 namespace octavo::cuda {
 
 struct Grid {
@@ -65,10 +69,12 @@ class Context {
 
   std::string name;
   bool hopper;  // false when the generic kernels are forced
+  bool deterministic;
   int multiprocessors;
   int sharedBytesPerBlock;
   StepLimits limits;
   cudaStream_t stream = nullptr;
+  PerGroup<NcclGroup*> groups{};  // null where the rank is alone
   // Device copies of the running step.
   const Step* step = nullptr;
   const StepPlan* plan = nullptr;

@@ -1,4 +1,4 @@
-// The ops that only pick or add rows: embed, addBias and selectOutputs.
+// The ops that only pick or add rows: embed, recordTokens, addBias and selectOutputs.
 #include "core/ops/linear.h"
 #include "core/ops/lookup.h"
 #include "cuda/context.h"
@@ -12,6 +12,23 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kRun = 8;
 
+// The blocks of a sequence's rows share the work.
+__device__ void writeNewTokens(const Step* step, const Sequence& sequence, int32_t* history) {
+  const int32_t* newTokens = step->at(sequence.newTokens);
+  for (int i = (blockIdx.x - sequence.firstRow) * kThreads + threadIdx.x; i < sequence.newTokenCount;
+       i += sequence.rowCount * kThreads) {
+    history[sequence.newTokenPosition + i] = newTokens[i];
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) recordTokens(RecordTokensOp op, const Step* step) {
+  letNextKernelStart();
+  awaitEarlierKernels();
+  if (blockIdx.x >= step->tokens) return;
+  const Sequence& sequence = step->sequenceOfRow(blockIdx.x);
+  writeNewTokens(step, sequence, op.history.row<int32_t>(sequence.slot));
+}
+
 __global__ void __launch_bounds__(kThreads) embed(EmbedOp op, const Step* step) {
   letNextKernelStart();
   awaitEarlierKernels();
@@ -24,10 +41,7 @@ __global__ void __launch_bounds__(kThreads) embed(EmbedOp op, const Step* step) 
   // The sequence's blocks share the history's update, so none may rely on it.
   const int position = sequence.positionOf(row), newIndex = position - sequence.newTokenPosition;
   const int token = newIndex >= 0 && newIndex < sequence.newTokenCount ? newTokens[newIndex] : history[position];
-  for (int i = (row - sequence.firstRow) * kThreads + threadIdx.x; i < sequence.newTokenCount;
-       i += sequence.rowCount * kThreads) {
-    history[sequence.newTokenPosition + i] = newTokens[i];
-  }
+  writeNewTokens(step, sequence, history);
 
   const int tableRow = token - op.firstToken;
   for (int column = threadIdx.x * kRun; column < op.output.columns; column += kThreads * kRun) {
@@ -74,6 +88,13 @@ Launch compile(Context& context, const EmbedOp& op) {
   context.load(embed);
   return [&context, op](const StepShape& shape) {
     context.launch(embed, {dim3(shape.tokens), kThreads}, op, context.step);
+  };
+}
+
+Launch compile(Context& context, const RecordTokensOp& op) {
+  context.load(recordTokens);
+  return [&context, op](const StepShape& shape) {
+    context.launch(recordTokens, {dim3(shape.tokens), kThreads}, op, context.step);
   };
 }
 

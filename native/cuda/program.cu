@@ -8,42 +8,8 @@
 namespace octavo::cuda {
 namespace {
 
-struct OpCompiler {
-  Context& context;
-  NcclGroup* group;
-  int ranks;
-
-  Launch operator()(const auto& op) const { return compile(context, op); }
-
-  Launch operator()(const AllReduceOp& op) const {
-    return [*this, tensor = op.tensor](const StepShape& shape) {
-      if (group) group->allReduce(tensor.data, size_t(shape.tokens) * tensor.columns, tensor.dtype, context.stream);
-      context.fence();
-    };
-  }
-
-  // NCCL sets whole inputs end to end, and the op wants their rows side by side.
-  Launch operator()(const AllGatherOp& op) const {
-    const size_t rowBytes = op.input.columns * sizeof(float);
-    const Allocation gathered = context.scratch(Scratch::gathered, ranks * op.input.rows * rowBytes);
-    return [*this, op, rowBytes, gathered](const StepShape& shape) {
-      if (shape.outputs == 0) return;
-      const size_t count = size_t(shape.outputs) * op.input.columns;
-      if (group) group->allGather(op.input.data, gathered.get(), count, context.stream);
-      const auto* source = static_cast<const float*>(group ? gathered.get() : op.input.data);
-      for (int rank = 0; rank < ranks; rank++) {
-        check(cudaMemcpy2DAsync(op.output.row<float>(0) + rank * op.input.columns, op.output.stride * sizeof(float),
-                                source + rank * count, rowBytes, rowBytes, shape.outputs, cudaMemcpyDeviceToDevice,
-                                context.stream),
-              "gathering logits");
-      }
-      context.fence();
-    };
-  }
-};
-
 bool isCollective(const Op& op) {
-  return std::holds_alternative<AllReduceOp>(op) || std::holds_alternative<AllGatherOp>(op);
+  return std::visit([](const auto& specific) { return requires { GroupName{specific.group}; }; }, op);
 }
 
 // The largest step that all the ops' tensors hold.
@@ -110,8 +76,7 @@ class CudaProgram final : public Program {
 
 }  // namespace
 
-std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, NcclGroup* group, int ranks,
-                                        const std::vector<Op>& ops, bool capture) {
+std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, const std::vector<Op>& ops, bool capture) {
   DecodeBudget budget{context.multiprocessors, 1};
   for (const Op& op : ops) {
     if (auto* attention = std::get_if<AttentionOp>(&op)) {
@@ -122,13 +87,14 @@ std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, Nccl
 
   // NCCL inside graphs can deadlock when ranks are threads, so collectives stay outside.
   std::vector<Launch> launches, uncaptured;
+  const auto compileOp = [&](const auto& specific) { return compile(context, specific); };
   const auto closeGraph = [&] {
     if (!uncaptured.empty()) launches.push_back(captureGraph(context, std::exchange(uncaptured, {}), capacity));
   };
   for (const Op& op : ops) {
     const bool captured = capture && !isCollective(op);
     if (!captured) closeGraph();
-    (captured ? uncaptured : launches).push_back(std::visit(OpCompiler{context, group, ranks}, op));
+    (captured ? uncaptured : launches).push_back(std::visit(compileOp, op));
   }
   closeGraph();
   return std::make_unique<CudaProgram>(queue, std::move(launches), budget);

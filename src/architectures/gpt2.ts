@@ -64,8 +64,7 @@ export function gptFamily(config: Config, variant: GptVariant): Architecture {
       finalNorm: layerNorm(shard, `${root}ln_f`, hidden, epsilon),
       tied,
     });
-    const layers = Array.from({ length: layerCount }, (_, layer) => buildLayer(shard, `${root}h.${layer}`, layer));
-    return new Decoder(vocabulary, layers);
+    return new Decoder(shard, vocabulary, layerCount, (owner, layer) => buildLayer(owner, `${root}h.${layer}`, layer));
   }
 
   // Old checkpoints store the causal mask under the name of a bias.

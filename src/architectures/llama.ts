@@ -111,8 +111,7 @@ export function llamaFamily(config: Config, variant: LlamaVariant): Architecture
       logitGain: gains?.logits,
     });
     const rope = { frequencies: shard.memory.floats(table.frequencies), gain: table.gain };
-    const layers = windows.map((_, layer) => buildLayer(shard, rope, layer));
-    return new Decoder(vocabulary, layers, gains?.branch);
+    return new Decoder(shard, vocabulary, layerCount, (owner, layer) => buildLayer(owner, rope, layer), gains?.branch);
   }
 
   const skipped = /\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$/;

@@ -24,9 +24,11 @@ export interface ServeFlags {
   device: "auto" | "cpu" | "cuda";
   deviceIds?: number[];
   tensorParallelSize: number;
+  enableExpertParallel?: boolean;
   threads?: number;
   kernels?: string;
   enforceEager?: boolean;
+  deterministic?: boolean;
 
   maxModelLen?: number | "auto";
   maxNumSeqs?: number;
@@ -73,6 +75,7 @@ const IGNORED_FLAGS = [
 
 const SHORT_FLAGS = new Map([
   ["-tp", "--tensor-parallel-size"],
+  ["-ep", "--enable-expert-parallel"],
   ["-pp", "--pipeline-parallel-size"],
 ]);
 
@@ -171,12 +174,15 @@ function addDeviceFlags(command: Command): void {
       integerFrom(1, 256),
     )
     .addOption(choice("--pipeline-parallel-size <stages>", "", ["1"]).hideHelp())
+    .option("--enable-expert-parallel", "give each tensor rank whole experts, not a slice of every one; also -ep")
+    .addOption(new Option("--no-enable-expert-parallel").hideHelp())
     .option(
       "--threads <count>",
       "CPU threads for each rank (default: the available cores, divided)",
       integerFrom(1, 1024),
     )
     .option("--kernels <name>", "avx2 or portable on CPU, generic on CUDA (default: the fastest)")
+    .option("--deterministic", "make results independent of the load on CUDA (env: VLLM_BATCH_INVARIANT=1)")
     .option("--enforce-eager", "capture no CUDA graphs")
     .addOption(new Option("--no-enforce-eager").hideHelp());
 }
@@ -257,6 +263,7 @@ export function serveCommand(serve: (flags: ServeFlags) => Promise<void>): Comma
       model: model ?? DEFAULT_MODEL,
       quantization: model === undefined ? "fp8" : given.quantization,
       apiKey: given.apiKey ?? (environmentKey ? [environmentKey] : undefined),
+      deterministic: given.deterministic ?? process.env.VLLM_BATCH_INVARIANT === "1",
       tensorParallelSize,
       ignored,
     });

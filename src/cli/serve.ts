@@ -78,6 +78,8 @@ async function start(flags: ServeFlags, logger: Logger): Promise<{ engine: Engin
       quantize: flags.quantization === "fp8",
       kvCache: flags.kvCacheDtype === "auto" ? "auto" : "fp8",
       eager: flags.enforceEager ?? false,
+      expertParallel: flags.enableExpertParallel ?? false,
+      deterministic: flags.deterministic,
       blockSize: flags.blockSize,
       blockCount: flags.numGpuBlocksOverride,
       gpuMemoryUtilization: flags.gpuMemoryUtilization,

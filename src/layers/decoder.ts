@@ -1,5 +1,8 @@
+import type { Range } from "../checkpoint/range.js";
+import { UserError } from "../errors.js";
 import type { Tensor } from "../program/ops.js";
 import type { Recorder } from "../program/recorder.js";
+import type { RankGroup, Shard } from "./shard.js";
 import type { Vocabulary } from "./vocabulary.js";
 
 /** Something that adds to the residual stream. */
@@ -11,18 +14,46 @@ export interface Block {
 /** The block that mixes tokens, then the one that mixes channels. */
 export type DecoderLayer = readonly Block[];
 
+/** Must allocate only through the shard that it is given, which is not the same for every layer. */
+export type LayerBuilder = (shard: Shard, layer: number) => DecoderLayer;
+
+/** As even as can be. Later stages get the shorter runs, since the last also has the head. */
+export function layersOfStage(layerCount: number, { rank, size }: RankGroup): Range {
+  if (size > layerCount) {
+    throw new UserError(`The model has ${layerCount} layers. Lower --pipeline-parallel-size to that or less.`);
+  }
+  return { start: Math.ceil((rank * layerCount) / size), end: Math.ceil(((rank + 1) * layerCount) / size) };
+}
+
 /** One rank's part of a decoder-only transformer. */
 export class Decoder {
+  readonly layerRange: Range;
+  private readonly stage: RankGroup;
+  private readonly layers: DecoderLayer[] = [];
+
   constructor(
+    shard: Shard,
     private readonly vocabulary: Vocabulary,
-    private readonly layers: readonly DecoderLayer[],
+    layerCount: number,
+    buildLayer: LayerBuilder,
     /** Multiplies what each block adds to the residual stream. */
     private readonly branchGain = 1,
-  ) {}
+  ) {
+    this.stage = shard.stage;
+    this.layerRange = layersOfStage(layerCount, shard.stage);
+    for (let layer = 0; layer < layerCount; layer++) {
+      if (layer >= this.layerRange.start && layer < this.layerRange.end) this.layers.push(buildLayer(shard, layer));
+      else if (shard.elsewhere) buildLayer(shard.elsewhere, layer);
+    }
+  }
 
   forward(recorder: Recorder): void {
-    let hidden = this.vocabulary.embed(recorder);
+    const { vocabulary, stage } = this;
+    const [first, last] = [stage.rank === 0, stage.rank === stage.size - 1];
+    let hidden = first ? vocabulary.embed(recorder) : recorder.receive(vocabulary.width, stage.rank - 1);
+    if (last && !first) recorder.recordTokens();
     for (const block of this.layers.flat()) hidden = block.forward(recorder, hidden, this.branchGain);
-    this.vocabulary.sample(recorder, hidden);
+    if (last) vocabulary.sample(recorder, hidden);
+    else recorder.send(hidden, stage.rank + 1);
   }
 }

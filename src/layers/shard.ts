@@ -12,7 +12,12 @@ export interface RankGroup {
 
 /** What layers build one rank's part of the model with. */
 export interface Shard {
+  /** The ranks that split each layer. */
   group: RankGroup;
+  /** Which run of the layers this rank holds. Only the decoder and the vocabulary need to know. */
+  stage: RankGroup;
+  /** Ranks divide a layer's experts among them, rather than split each one. */
+  expertParallel: boolean;
   modules: ModuleReader;
   weights: DeviceWeights;
   memory: DeviceMemory;
@@ -24,4 +29,6 @@ export interface Shard {
   states: CachePool;
   /** Activations for a full step, outside the arena and zero until written. One tensor serves each width. */
   zeroedActivations(columns: number): Tensor;
+  /** Allocates nothing: building another stage's layer with it only checks that layer's tensors. */
+  readonly elsewhere?: Shard;
 }

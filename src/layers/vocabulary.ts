@@ -26,43 +26,45 @@ export interface VocabularySpec {
 
 const HEAD = "lm_head";
 
-/** The embedding and the head, both split by token. */
+/** The embedding, which the first stage holds, and the head, which the last does. Both are split by token. */
 export class Vocabulary {
+  readonly width: number;
   private readonly ranks: number;
   private readonly tokens: Range;
-  private readonly table: Matrix;
+  private readonly table?: Matrix;
   private readonly positions?: Matrix;
-  private readonly head: LinearWeights;
+  private readonly head?: LinearWeights;
 
   constructor(
     shard: Shard,
     private readonly spec: VocabularySpec,
   ) {
     const { embedding, positions } = spec;
-    this.ranks = shard.group.size;
-    this.tokens = splitVocabulary(embedding.rows, shard.group);
-    this.table = loadRows(shard, embedding, this.tokens).weight;
-    // Like a row-parallel bias, positions must enter the all-reduce once.
-    if (positions && shard.group.rank === 0)
-      this.positions = loadRows(shard, positions, span(0, positions.rows)).weight;
+    const { group, stage, modules } = shard;
+    this.width = embedding.columns;
+    this.ranks = group.size;
+    this.tokens = splitVocabulary(embedding.rows, group);
+    if (stage.rank === 0) {
+      this.table = loadRows(shard, embedding, this.tokens).weight;
+      // Like a row-parallel bias, positions must enter the all-reduce once.
+      if (positions && group.rank === 0) this.positions = loadRows(shard, positions, span(0, positions.rows)).weight;
+    }
     const shape = { rows: embedding.rows, columns: embedding.columns };
-    this.head =
-      spec.tied && !shard.modules.has(HEAD)
-        ? { weight: this.table }
-        : loadRows(shard, shard.modules.head(HEAD, shape), this.tokens);
+    const head = spec.tied && !modules.has(HEAD) ? embedding : modules.head(HEAD, shape);
+    if (stage.rank < stage.size - 1) return;
+    this.head = head === embedding && this.table ? { weight: this.table } : loadRows(shard, head, this.tokens);
   }
 
   embed(recorder: Recorder): Tensor {
-    const { table, positions } = this;
-    const gain = this.spec.embeddingGain ?? 1;
-    return recorder.allReduce(recorder.embed({ table, firstToken: this.tokens.start, gain, positions }), this.ranks);
+    const op = { table: this.table as Matrix, firstToken: this.tokens.start, positions: this.positions };
+    return recorder.allReduce(recorder.embed({ ...op, gain: this.spec.embeddingGain ?? 1 }), this.ranks);
   }
 
   /** Every rank draws the same tokens from the same logits, so each keeps its own history up to date. */
   sample(recorder: Recorder, hidden: Tensor): void {
     const { finalNorm: norm, logitGain: gain, embedding } = this.spec;
     const input = recorder.selectOutputs(hidden);
-    const logits = recorder.linear({ extent: "outputs", input, norm, ...this.head, gain }, "f32");
+    const logits = recorder.linear({ extent: "outputs", input, norm, ...(this.head as LinearWeights), gain }, "f32");
     recorder.sample(recorder.allGather(logits, this.ranks), embedding.rows);
   }
 }

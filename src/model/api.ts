@@ -34,6 +34,9 @@ export interface ModelPlan {
   limits: StepLimits;
   /** Never capture graphs. */
   eager: boolean;
+  expertParallel?: boolean;
+  /** A request's results must not depend on what else is running. */
+  deterministic?: boolean;
 }
 
 /** One rank's shard, with its weights and working memory on the device. */

@@ -11,7 +11,7 @@ import { recognizeFormat } from "../quant/recognize.js";
 import { runTransfers } from "../quant/transfer.js";
 import type { LoadedModel, ModelPlan } from "./api.js";
 import { Programs } from "./programs.js";
-import { createShard } from "./shard.js";
+import { ALONE, createShard } from "./shard.js";
 
 function listNotes(plan: ModelPlan, format: Format, shard: Shard): string[] {
   const notes: string[] = [];
@@ -27,6 +27,7 @@ export async function loadModel(
   plan: ModelPlan,
   group: RankGroup,
   onProgress: (fraction: number) => void,
+  stage = ALONE,
 ): Promise<LoadedModel> {
   const { folder, dummy } = plan.source;
   const config = new Config(plan.source.config);
@@ -38,7 +39,7 @@ export async function loadModel(
 
   const checkpoint = dummy || folder === undefined ? new DummyCheckpoint() : await openCheckpoint(folder);
   try {
-    const shard = createShard(device, plan, group, checkpoint, format);
+    const shard = createShard(device, plan, group, checkpoint, format, stage);
     const decoder = architecture.build(shard);
     checkpoint.refuseUnused([architecture.skipped, ATTENTION_SCALE_NAMES]);
     const programs = new Programs(device, shard, decoder, plan);

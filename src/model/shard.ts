@@ -7,7 +7,10 @@ import type { Tensor } from "../program/ops.js";
 import { DeviceWeights } from "../quant/device-weights.js";
 import type { Format } from "../quant/format.js";
 import { ModuleReader } from "../quant/reader.js";
+import { absentDevice } from "./absent-device.js";
 import type { ModelPlan } from "./api.js";
+
+export const ALONE: RankGroup = { rank: 0, size: 1 };
 
 export function createShard(
   device: NativeDevice,
@@ -15,11 +18,15 @@ export function createShard(
   group: RankGroup,
   checkpoint: Checkpoint,
   format: Format,
+  stage = ALONE,
 ): Shard {
   const memory = new DeviceMemory(device);
   const zeroed = new Map<number, Tensor>();
+  const checksOthers = stage.size > 1 && !plan.source.dummy;
   return {
     group,
+    stage,
+    expertParallel: plan.expertParallel ?? false,
     memory,
     modules: new ModuleReader(checkpoint, format),
     weights: new DeviceWeights(memory, { dtype: plan.dtype, quantize: plan.quantize && !format.fp8 }),
@@ -36,5 +43,6 @@ export function createShard(
       zeroed.set(columns, tensor);
       return tensor;
     },
+    elsewhere: checksOthers ? createShard(absentDevice(device.traits()), plan, group, checkpoint, format) : undefined,
   };
 }

@@ -1,6 +1,6 @@
 import { createRequire } from "node:module";
 import { fileURLToPath } from "node:url";
-import type { BufferId, DType, Op } from "./ops.js";
+import type { BufferId, DType, GroupName, Op } from "./ops.js";
 import type { StepLimits } from "./step-layout.js";
 
 export interface CudaCard {
@@ -22,12 +22,10 @@ export interface Group {
   size: number;
   /** CPU: a view of `groupStateBytes` zeroed bytes that all ranks share. */
   state?: Uint8Array;
+  /** CPU, in place of `state`: a socket to each other rank, which the caller closes. `send` needs these. */
+  sockets?: Int32Array;
   /** CUDA: the same `createNcclId()` on every rank. */
   ncclId?: Uint8Array;
-  /** CUDA: the name or path of the NCCL library to open. */
-  ncclLibrary?: string;
-  /** CUDA: the host that this rank claims to be on. NCCL accepts ranks on one card only from different hosts. */
-  ncclHostId?: string;
 }
 
 export interface DeviceOptions {
@@ -39,8 +37,14 @@ export interface DeviceOptions {
   threads?: number;
   /** Kernels other than the best for this machine: `avx2` or `portable` on CPU, `generic` on CUDA. */
   kernels?: string;
-  /** Absent for a single rank. Opening returns once every rank has joined. */
-  group?: Group;
+  /** CUDA: give each row the same bits whatever else is in its step, as the CPU always does. */
+  deterministic?: boolean;
+  /** A group of one may be left out. Opening may wait until every rank has joined. */
+  groups?: Partial<Record<GroupName, Group>>;
+  /** CUDA: the name or path of the NCCL library to open. */
+  ncclLibrary?: string;
+  /** CUDA: the host that this rank claims to be on. NCCL accepts ranks on one card only from different hosts. */
+  ncclHostId?: string;
   /** Shared memory. Once word 0 is not zero, a call that waits for other ranks gives up and throws. */
   abort?: Int32Array;
 }
@@ -94,6 +98,8 @@ export interface Addon {
   groupStateBytes: number;
   probeCuda(): CudaProbe;
   createNcclId(library: string): Uint8Array;
+  /** The descriptors of two connected sockets. */
+  createSocketPair(): Int32Array;
   /** Ends the process at once. `process.exit` would wait for a worker that is stuck in a native call. */
   exitProcess(code: number): never;
 }

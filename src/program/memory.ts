@@ -6,7 +6,7 @@ import { denseTensor } from "./tensors.js";
 /** Allocates on one device, and tells the operator when the model does not fit. */
 export class DeviceMemory {
   private readonly totalBytes: number;
-  private allocatedBytes = 0;
+  allocatedBytes = 0;
 
   constructor(private readonly device: NativeDevice) {
     this.totalBytes = device.memory().totalBytes;

@@ -1,10 +1,10 @@
 /** The contract between TypeScript and both back ends. native/core/ops mirrors each family field for field. */
 
 import type { AttentionOp } from "./ops/attention.js";
-import type { AllGatherOp, AllReduceOp } from "./ops/collectives.js";
+import type { AllGatherOp, AllReduceOp, PeerOp } from "./ops/collectives.js";
 import type { DeltaOp } from "./ops/delta.js";
 import type { AddBiasOp, LinearOp, PackOp } from "./ops/linear.js";
-import type { EmbedOp, SelectOutputsOp } from "./ops/lookup.js";
+import type { EmbedOp, RecordTokensOp, SelectOutputsOp } from "./ops/lookup.js";
 import type { SampleOp } from "./ops/sample.js";
 
 export * from "./ops/attention.js";
@@ -24,5 +24,7 @@ export type Op =
   | SelectOutputsOp
   | AllReduceOp
   | AllGatherOp
+  | PeerOp
+  | RecordTokensOp
   | SampleOp
   | AddBiasOp;

@@ -56,15 +56,29 @@ export class Recorder {
   }
 
   allReduce(tensor: Tensor, ranks: number): Tensor {
-    if (ranks > 1) this.ops.push({ op: "allReduce", tensor });
+    if (ranks > 1) this.ops.push({ op: "allReduce", group: "tensor", tensor });
     return tensor;
   }
 
   allGather(input: Tensor, ranks: number): Tensor {
     if (ranks === 1) return input;
     const output = this.activation(input.rows, input.columns * ranks, input.dtype);
-    this.ops.push({ op: "allGather", input, output });
+    this.ops.push({ op: "allGather", group: "tensor", input, output });
     return output;
+  }
+
+  send(tensor: Tensor, stage: number): void {
+    this.ops.push({ op: "send", group: "pipeline", peer: stage, tensor });
+  }
+
+  receive(columns: number, stage: number): Tensor {
+    const tensor = this.activation(this.shape.tokens, columns);
+    this.ops.push({ op: "receive", group: "pipeline", peer: stage, tensor });
+    return tensor;
+  }
+
+  recordTokens(): void {
+    this.ops.push({ op: "recordTokens", history: this.history });
   }
 
   sample(logits: Tensor, vocabulary: number): void {

@@ -4,7 +4,7 @@ import { copyFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { UserError } from "../errors.js";
-import type { Group } from "../program/addon.js";
+import type { DeviceOptions } from "../program/addon.js";
 
 const LIBRARY = "libnccl.so.2";
 
@@ -12,7 +12,7 @@ const LIBRARY = "libnccl.so.2";
 const SHARED_CARD_ENVIRONMENT = { NCCL_SOCKET_IFNAME: "lo", NCCL_IB_DISABLE: "1", NCCL_RUNTIME_CONNECT: "0" };
 
 export interface NcclSetup {
-  ranks: (Pick<Group, "ncclHostId"> & { ncclLibrary: string })[];
+  ranks: (Pick<DeviceOptions, "ncclHostId"> & { ncclLibrary: string })[];
   /** Call once every rank has opened its library. */
   removeCopies(): void;
 }

@@ -5,7 +5,7 @@ import type { Engine } from "../engine/api.js";
 import { stepLimits } from "../engine/batch.js";
 import { UserError } from "../errors.js";
 import type { ModelPlan, ModelSource, ModelSummary } from "../model/api.js";
-import { type DeviceOptions, type Group, loadAddon } from "../program/addon.js";
+import { type DeviceOptions, loadAddon } from "../program/addon.js";
 import { formatBytes, startProgress } from "../progress.js";
 import { blocksOnCards, blocksOnHost, fitContext } from "./cache-size.js";
 import { availableCores, availableMemoryBytes } from "./host.js";
@@ -24,7 +24,7 @@ export interface Model {
 /** What is left out depends on the device or the model. */
 export interface EngineOptions
   extends PlacementOptions,
-    Pick<ModelPlan, "quantize" | "kvCache" | "blockSize" | "eager"> {
+    Pick<ModelPlan, "quantize" | "kvCache" | "blockSize" | "eager" | "expertParallel" | "deterministic"> {
   /** The ranks start, and CUDA initialises, while this is still being found. */
   model: Promise<Model>;
   /** Called when the ranks have their orders. From then on, blocking this thread does not hold up the loading. */
@@ -66,20 +66,27 @@ function planModel(options: EngineOptions, { source, summary }: Model, { default
     maxModelLength,
     blockSize,
   });
-  return { source, dtype, quantize, kvCache, blockSize, maxModelLength, limits, eager };
+  const { expertParallel, deterministic } = options;
+  return { source, dtype, quantize, kvCache, blockSize, maxModelLength, limits, eager, expertParallel, deterministic };
 }
 
 /** What each rank needs to join the others, and what to do once all have. */
-async function formGroup(ranks: RankGroup, { kind, cards }: Placement): Promise<{ groups: Group[]; joined?(): void }> {
+async function formGroup(
+  ranks: RankGroup,
+  { kind, cards }: Placement,
+): Promise<{ groups: Partial<DeviceOptions>[]; joined?(): void }> {
   const { size } = ranks;
   if (size === 1) return { groups: [] };
   if (kind === "cpu") {
     const state = new Uint8Array(new SharedArrayBuffer(loadAddon().groupStateBytes));
-    return { groups: Array.from({ length: size }, (_, rank) => ({ rank, size, state })) };
+    return { groups: Array.from({ length: size }, (_, rank) => ({ groups: { tensor: { rank, size, state } } })) };
   }
   const nccl = await setUpNccl(cards);
   const ncclId = await ranks.call(0, "createNcclId", nccl.ranks[0].ncclLibrary);
-  return { groups: nccl.ranks.map((own, rank) => ({ rank, size, ncclId, ...own })), joined: nccl.removeCopies };
+  return {
+    groups: nccl.ranks.map((own, rank) => ({ groups: { tensor: { rank, size, ncclId } }, ...own })),
+    joined: nccl.removeCopies,
+  };
 }
 
 async function loadRanks(
@@ -134,7 +141,14 @@ async function launch(ranks: RankGroup, options: EngineOptions): Promise<Engine>
   const { groups, joined } = await formGroup(ranks, placement);
   const threads = options.threads ?? Math.max(1, Math.floor(availableCores() / ranks.size));
   const devices = Array.from({ length: ranks.size }, (_, rank): DeviceOptions => {
-    return { kind, limits, kernels, group: groups[rank], ...(kind === "cuda" ? { index: cards[rank] } : { threads }) };
+    return {
+      kind,
+      limits,
+      kernels,
+      deterministic: plan.deterministic,
+      ...groups[rank],
+      ...(kind === "cuda" ? { index: cards[rank] } : { threads }),
+    };
   });
   const loading = loadRanks(ranks, devices, plan, logger);
   options.onLoading();

@@ -25,16 +25,16 @@ function replaceAddon() {
   const addon = require(path);
 
   /** A pretend card is the CPU, whose shared group state travels as the NCCL id. */
-  function onCpu({ group, ...options }) {
-    if (group) readFileSync(group.ncclLibrary);
-    const cpuGroup = group && { rank: group.rank, size: group.size, state: group.ncclId };
-    return { kind: "cpu", limits: options.limits, abort: options.abort, threads: 1, group: cpuGroup };
+  function onCpu({ groups, ncclLibrary, limits, abort }) {
+    if (ncclLibrary) readFileSync(ncclLibrary);
+    const tensor = groups?.tensor && { ...groups.tensor, state: groups.tensor.ncclId };
+    return { kind: "cpu", limits, abort, threads: 1, groups: { tensor } };
   }
 
   class Device extends addon.Device {
     constructor(options) {
       super(options.kind === "cuda" ? onCpu(options) : options);
-      this.rank = options.group?.rank ?? 0;
+      this.rank = options.groups?.tensor?.rank ?? 0;
     }
 
     memory() {

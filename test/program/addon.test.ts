@@ -41,8 +41,8 @@ describe("opening", () => {
     [{ threads: 0 }, "threads must be from 1"],
     [{ kernels: "mmx" }, /no "mmx" kernels, only .*portable/],
     [{ limits: { ...limits, words: -1 } }, "words must be a whole number"],
-    [{ group: { rank: 2, size: 2 } }, "no rank 2 in a group of 2"],
-    [{ group: { rank: 0, size: 2, state: new Uint8Array(64) } }, "groupStateBytes long"],
+    [{ groups: { tensor: { rank: 2, size: 2 } } }, "no rank 2 in a group of 2"],
+    [{ groups: { tensor: { rank: 0, size: 2, state: new Uint8Array(64) } } }, "groupStateBytes long"],
     [{ abort: new Uint8Array(4) }, "abort must be an Int32Array"],
   ])("refuses case %#", (changes, message) => {
     expect(() => open(changes as object)).toThrow(message);
@@ -148,7 +148,7 @@ describe("compile", () => {
     ["a table has no scales", { ...embed, table: linear.weight }],
     ["history cannot be f32", { ...embed, history: vector }],
     ["a vocabulary of 17 does not fit 16", { ...sample, vocabulary: 17 }],
-    ["the device has no group", { op: "allReduce", tensor: vector }],
+    ["the device has no tensor group", { op: "allReduce", group: "tensor", tensor: vector }],
   ])("refuses, naming the op: %s", (message, op) => {
     const compile = () => device.compile([linear, op as Op], DIRECT);
     expect(compile).toThrow(message);

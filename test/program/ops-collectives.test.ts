@@ -21,7 +21,14 @@ function makeGroup(size: number, kernels?: string) {
   const state = new Uint8Array(new SharedArrayBuffer(loadAddon().groupStateBytes));
   const abort = new Int32Array(new SharedArrayBuffer(4));
   const start = async (rank: number, job: Job) => {
-    const options = { kind: "cpu", limits: LIMITS, threads: 2, kernels, group: { rank, size, state }, abort };
+    const options = {
+      kind: "cpu",
+      limits: LIMITS,
+      threads: 2,
+      kernels,
+      groups: { tensor: { rank, size, state } },
+      abort,
+    };
     const worker = new Worker(new URL("ops/rank-worker.js", import.meta.url), { workerData: { options, ...job } });
     let outcome: { bytes?: Uint8Array; error?: string } = {};
     worker.on("message", (message) => {
@@ -47,7 +54,7 @@ describe.each(cpuTargets())("allReduce with $name kernels", ({ options }) => {
   ] as const)("sums $size ranks' live $dtype rows in FP32, in rank order", async ({ dtype, size, rows, columns }) => {
     const inputs = Array.from({ length: size }, (_, rank) => randomTensor(dtype, rows, columns, rank));
     const group = makeGroup(size, options.kernels);
-    const op: Op = { op: "allReduce", tensor: denseTensor(0, dtype, rows, columns) };
+    const op: Op = { op: "allReduce", group: "tensor", tensor: denseTensor(0, dtype, rows, columns) };
     const job = { op, outputBytes: 0, step: decodeStep(rows - 1), rounds: 20 };
     const outcomes = await Promise.all(inputs.map(({ bytes }, rank) => group.start(rank, { ...job, input: bytes })));
     const addends = inputs.map(valuesOf);
@@ -67,7 +74,7 @@ test.each([44, 100_000])("allGather sets three ranks' live rows of %i side by si
   const inputs = [0, 1, 2].map((rank) => randomTensor("f32", 3, columns, rank));
   const inputBytes = inputs[0].bytes.length;
   const output = denseTensor(0, "f32", 3, 3 * columns, inputBytes);
-  const op: Op = { op: "allGather", input: denseTensor(0, "f32", 3, columns), output };
+  const op: Op = { op: "allGather", group: "tensor", input: denseTensor(0, "f32", 3, columns), output };
   const job = { op, outputBytes: 3 * inputBytes, step: decodeStep(5, 2), rounds: 3 };
   const group = makeGroup(3);
   const outcomes = await Promise.all(inputs.map(({ bytes }, rank) => group.start(rank, { ...job, input: bytes })));
@@ -79,7 +86,7 @@ test.each([44, 100_000])("allGather sets three ranks' live rows of %i side by si
 });
 
 describe("the abort word", () => {
-  const op: Op = { op: "allReduce", tensor: denseTensor(0, "f32", 1, 4) };
+  const op: Op = { op: "allReduce", group: "tensor", tensor: denseTensor(0, "f32", 1, 4) };
   const job = { op, input: new Uint8Array(16), outputBytes: 0, step: decodeStep(1) };
 
   test("frees a rank whose peer never joins", async () => {

@@ -5,7 +5,13 @@ import { loadAddon } from "../../dist/program/addon.js";
 import { Header, RESULT_WORDS, ResultField } from "../../dist/program/step-layout.js";
 
 export default async function runSteps({ plan, group, abort, blockCount, steps }) {
-  const device = new (loadAddon().Device)({ kind: "cpu", limits: plan.limits, threads: 1, group, abort });
+  const device = new (loadAddon().Device)({
+    kind: "cpu",
+    limits: plan.limits,
+    threads: 1,
+    groups: { tensor: group },
+    abort,
+  });
   try {
     const runner = (await loadModel(device, plan, group, () => {})).prepare(blockCount);
     const results = new Float32Array(plan.limits.outputs * RESULT_WORDS);

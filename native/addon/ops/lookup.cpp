@@ -24,6 +24,10 @@ void check(const EmbedOp& op, const Target&) {
   require(!op.positions || op.positions.columns == op.table.columns, "positions and table differ in width");
 }
 
+RecordTokensOp read(Tag<RecordTokensOp>, const Fields& op, Views& views) { return {views.tensor(op, "history")}; }
+
+void check(const RecordTokensOp& op, const Target&) { checkType(op.history.dtype, "history", {i32}); }
+
 SelectOutputsOp read(Tag<SelectOutputsOp>, const Fields& op, Views& views) {
   return {views.tensor(op, "input"), views.tensor(op, "output")};
 }

@@ -15,6 +15,11 @@ struct EmbedOp {
   Tensor output;
 };
 
+struct RecordTokensOp {
+  static constexpr const char* kName = "recordTokens";
+  Tensor history;
+};
+
 struct SelectOutputsOp {
   static constexpr const char* kName = "selectOutputs";
   Tensor input;

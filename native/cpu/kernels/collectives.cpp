@@ -1,26 +1,25 @@
 #include "core/ops/collectives.h"
+#include "collectives/socket_group.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/rows.h"
 
 namespace octavo::cpu::OCTAVO_ISA {
 namespace {
 
-// Offers `values` a piece at a time, and calls take(first, count) once every rank has offered that piece.
+// Offers `values` a piece at a time, and calls take(offers, first, count) once every rank has offered that piece.
 template <typename T, typename Take>
-void exchangeInPieces(SharedGroup& group, const T* values, size_t total, Take take) {
+void exchangeInPieces(CpuGroup& group, const T* values, size_t total, Take take) {
   const size_t most = group.capacity() / sizeof(T);
   for (size_t first = 0; first < total; first += most) {
     const int count = static_cast<int>(std::min(most, total - first));
-    group.exchange(values + first, count * sizeof(T));
-    take(first, count);
+    take(static_cast<const T*>(group.exchange(values + first, count * sizeof(T))), first, count);
   }
 }
 
 // Every rank adds the same numbers in the same order, in FP32.
 template <typename T>
-void allReduce(SharedGroup& group, T* values, size_t total) {
-  exchangeInPieces(group, values, total, [&](size_t first, int count) {
-    const T* offers = static_cast<const T*>(group.offer(0));
+void allReduce(CpuGroup& group, T* values, size_t total) {
+  exchangeInPieces(group, values, total, [&](const T* offers, size_t first, int count) {
     const size_t spacing = group.capacity() / sizeof(T);
     const int ranks = group.size();
     for (int i = 0; i < count; i += kLanes) {
@@ -34,23 +33,36 @@ void allReduce(SharedGroup& group, T* values, size_t total) {
 }  // namespace
 
 Kernel compile(const AllReduceOp& op, Workspace& workspace) {
-  return [tensor = op.tensor, &workspace](const Step& step) {
+  return [tensor = op.tensor, &group = *workspace.groups[op.group]](const Step& step) {
     const size_t total = static_cast<size_t>(step.tokens) * tensor.columns;
-    if (tensor.dtype == DType::bf16) return allReduce(workspace.group, tensor.row<Bf16>(0), total);
-    allReduce(workspace.group, tensor.row<float>(0), total);
+    if (tensor.dtype == DType::bf16) return allReduce(group, tensor.row<Bf16>(0), total);
+    allReduce(group, tensor.row<float>(0), total);
   };
 }
 
 Kernel compile(const AllGatherOp& op, Workspace& workspace) {
-  return [op, &group = workspace.group](const Step& step) {
+  return [op, &group = *workspace.groups[op.group]](const Step& step) {
     const int width = op.input.columns;
     for (int row = 0; row < step.outputs; ++row) {
-      exchangeInPieces(group, op.input.row<float>(row), width, [&](size_t first, int count) {
+      exchangeInPieces(group, op.input.row<float>(row), width, [&](const float* offers, size_t first, int count) {
         for (int rank = 0; rank < group.size(); ++rank) {
-          std::memcpy(op.output.row<float>(row) + rank * width + first, group.offer(rank), count * sizeof(float));
+          const float* offer = offers + rank * group.capacity() / sizeof(float);
+          std::memcpy(op.output.row<float>(row) + rank * width + first, offer, count * sizeof(float));
         }
       });
     }
+  };
+}
+
+Kernel compile(const SendOp& op, Workspace& workspace) {
+  return [op, &group = dynamic_cast<SocketGroup&>(*workspace.groups[op.group])](const Step& step) {
+    group.send(op.peer, op.tensor.data, op.bytes(step.tokens));
+  };
+}
+
+Kernel compile(const ReceiveOp& op, Workspace& workspace) {
+  return [op, &group = dynamic_cast<SocketGroup&>(*workspace.groups[op.group])](const Step& step) {
+    group.receive(op.peer, op.tensor.data, op.bytes(step.tokens));
   };
 }
 

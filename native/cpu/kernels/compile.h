@@ -14,6 +14,9 @@ Kernel compile(const AddBiasOp& op, Workspace& workspace);
 Kernel compile(const SelectOutputsOp& op, Workspace& workspace);
 Kernel compile(const AllReduceOp& op, Workspace& workspace);
 Kernel compile(const AllGatherOp& op, Workspace& workspace);
+Kernel compile(const SendOp& op, Workspace& workspace);
+Kernel compile(const ReceiveOp& op, Workspace& workspace);
+Kernel compile(const RecordTokensOp& op, Workspace& workspace);
 Kernel compile(const SampleOp& op, Workspace& workspace);
 
 }  // namespace octavo::cpu::OCTAVO_ISA

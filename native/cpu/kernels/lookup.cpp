@@ -1,4 +1,4 @@
-// The ops that only pick or add rows: embed, addBias and selectOutputs.
+// The ops that only pick or add rows: embed, recordTokens, addBias and selectOutputs.
 #include "core/ops/lookup.h"
 #include "core/ops/linear.h"
 #include "cpu/kernels/kernels.h"
@@ -35,17 +35,25 @@ void embedRow(const EmbedOp& op, const Step& step, int row, float* scratch) {
   narrowRow(op.output.dtype, sums, addressOf(op.output, row), op.output.columns);
 }
 
+void recordTokens(const Tensor& history, const Step& step) {
+  for (int index = 0; index < step.sequences; ++index) {
+    const Sequence& sequence = step.sequence(index);
+    if (sequence.newTokenCount == 0) continue;
+    std::copy_n(step.at(sequence.newTokens), sequence.newTokenCount,
+                history.row<int32_t>(sequence.slot) + sequence.newTokenPosition);
+  }
+}
+
 }  // namespace
+
+Kernel compile(const RecordTokensOp& op, Workspace&) {
+  return [op](const Step& step) { recordTokens(op.history, step); };
+}
 
 Kernel compile(const EmbedOp& op, Workspace& workspace) {
   workspace.local.reserve(3 * sizeof(float) * paddedToLanes(op.table.columns));
   return [op, &workspace](const Step& step) {
-    for (int index = 0; index < step.sequences; ++index) {
-      const Sequence& sequence = step.sequence(index);
-      if (sequence.newTokenCount == 0) continue;
-      std::copy_n(step.at(sequence.newTokens), sequence.newTokenCount,
-                  op.history.row<int32_t>(sequence.slot) + sequence.newTokenPosition);
-    }
+    recordTokens(op.history, step);
     forEachRow(workspace, step.tokens,
                [&](int row, int thread) { embedRow(op, step, row, workspace.local.as<float>(thread)); });
   };

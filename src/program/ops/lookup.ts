@@ -13,6 +13,12 @@ export interface EmbedOp {
   output: Tensor;
 }
 
+/** Writes the step's new tokens into the history, for a stage that samples but does not embed. */
+export interface RecordTokensOp {
+  op: "recordTokens";
+  history: Tensor;
+}
+
 /** Copies the token row that each of the step's outputs names. */
 export interface SelectOutputsOp {
   op: "selectOutputs";
