@@ -74,6 +74,14 @@ export interface GenerationEvent {
   finish?: Finish;
 }
 
+export interface DraftCounts {
+  /** Sequences that verified drafts. */
+  drafts: number;
+  draftTokens: number;
+  /** Entry i counts the sequences whose draft i was accepted. */
+  accepted: number[];
+}
+
 /** What one step did, and the scheduler's state after it. A report with no tokens only updates the state. */
 export interface StepReport {
   tokens: number;
@@ -88,6 +96,10 @@ export interface StepReport {
   running: number;
   waiting: number;
   usedBlocks: number;
+  /** Slots of recurrent state that sequences hold. */
+  usedStates: number;
+  /** Absent if the step verified no drafts. */
+  speculation?: DraftCounts;
 }
 
 export interface RankInfo {
@@ -102,6 +114,10 @@ export interface EngineInfo {
   maxSequences: number;
   blockSize: number;
   blockCount: number;
+  /** 0 for a model with no recurrent state. */
+  stateCount: number;
+  /** For one sequence in one step; 0 without speculation. */
+  mostDrafts: number;
   prefixCaching: boolean;
   ranks: RankInfo[];
 }

@@ -19,6 +19,7 @@ export class BlockPool {
   constructor(
     readonly blockCount: number,
     readonly blockSize: number,
+    private readonly onEviction: (block: number) => void,
   ) {
     this.index = new PrefixIndex(blockCount, blockSize);
     this.references = new Int32Array(blockCount);
@@ -104,6 +105,7 @@ export class BlockPool {
     const block = this.newer[this.blockCount];
     this.unlink(block);
     this.index.remove(block);
+    this.onEviction(block);
     return block;
   }
 

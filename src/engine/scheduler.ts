@@ -1,24 +1,21 @@
 import { FAILED_TOKEN, RESULT_WORDS, ResultField, type StepLimits } from "../program/step-layout.js";
 import type { GenerationRequest, StepReport } from "./api.js";
 import { Batch, type Chunk } from "./batch.js";
-import { BlockPool } from "./block-pool.js";
+import { type CacheOptions, Caches, type Match } from "./caches.js";
+import { type DraftOptions, DraftPolicy } from "./draft-policy.js";
 import { type Ending, Entry, Journal } from "./journal.js";
 import type { MaskChannel } from "./mask-channel.js";
 import { Sequence } from "./sequence.js";
 
-export interface SchedulerOptions {
+export interface SchedulerOptions extends CacheOptions {
   limits: StepLimits;
-  /** Enough for the longest sequence, so the oldest one can always go on. */
-  blockCount: number;
-  blockSize: number;
-  prefixCaching: boolean;
+  /** Of a pipeline, which takes no drafts. Its first stage learns each drawn token from a later step. */
+  stages?: number;
+  drafts?: DraftOptions;
 }
 
-type Counts = Pick<StepReport, "preemptions" | "prefixQueryTokens" | "prefixHitTokens">;
-export type SchedulerReport = Counts & Pick<StepReport, "running" | "waiting" | "usedBlocks">;
-
-/** A sequence waits for another to compute a prefix that they share, rather than repeat this many tokens of it. */
-const WORTH_WAITING_TOKENS = 64;
+type Counts = Pick<StepReport, "preemptions" | "prefixQueryTokens" | "prefixHitTokens" | "speculation">;
+export type SchedulerReport = Counts & Pick<StepReport, "running" | "waiting" | "usedBlocks" | "usedStates">;
 
 function noCounts(): Counts {
   return { preemptions: 0, prefixQueryTokens: 0, prefixHitTokens: 0 };
@@ -27,9 +24,11 @@ function noCounts(): Counts {
 /** Decides each step from counts alone, so it can do so before the previous step's tokens are known. */
 export class Scheduler {
   readonly journal = new Journal();
-  private readonly pool: BlockPool;
+  private readonly caches: Caches;
+  private readonly policy: DraftPolicy | undefined;
+  private readonly stages: number;
   private readonly sequences = new Map<number, Sequence>();
-  /** Oldest first. Only the last can be partway through its prompt, so streams come before it in every step. */
+  /** Oldest first. A prompt takes what budget the older ones leave, so streams come before it in every step. */
   private readonly running: Sequence[] = [];
   private readonly waiting: Sequence[] = [];
   private readonly awaitingMasks = new Set<Sequence>();
@@ -37,7 +36,9 @@ export class Scheduler {
   private counts = noCounts();
 
   constructor(private readonly options: SchedulerOptions) {
-    this.pool = new BlockPool(options.blockCount, options.blockSize);
+    this.caches = new Caches(options, options.drafts?.recurrent ?? false);
+    this.policy = options.drafts && new DraftPolicy(options.drafts);
+    this.stages = options.stages ?? 1;
     this.freeSlots = [...Array(options.limits.sequences).keys()].reverse();
   }
 
@@ -66,8 +67,9 @@ export class Scheduler {
       if (sequence.masks?.failed) this.finish(sequence, Entry.maskFailed);
       else if (sequence.masks?.hasMask(sequence.drawn)) this.awaitingMasks.delete(sequence);
     }
-    const batch = new Batch(this.options.limits, this.options.blockSize);
+    const batch = new Batch(this.options.limits, this.options.blockSize, this.stages > 1);
     if (this.continueRunning(batch)) this.admitWaiting(batch);
+    this.caches.endStep();
     return batch;
   }
 
@@ -81,106 +83,105 @@ export class Scheduler {
       if (chunk.epoch === sequence.epoch) {
         chunk.masks?.waitForMask(sequence.drawn, deadline);
         if (chunk.masks?.hasMask(sequence.drawn)) continue;
-        sequence.computed--;
-        sequence.inFlight--;
+        sequence.rewind(chunk, 1);
         this.awaitingMasks.add(sequence);
       }
       Object.assign(chunk, { draws: false, masks: undefined, postponed: true });
     }
   }
 
-  /** Takes in the results of the oldest batch in flight. */
-  complete(batch: Batch, results: Int32Array): void {
+  /** Takes in the results of the oldest batch in flight, and the time that it took. */
+  complete(batch: Batch, results: Int32Array, milliseconds: number): void {
     let offset = 0;
     for (const chunk of batch.chunks) {
       if (chunk.epoch === chunk.sequence.epoch) this.completeChunk(chunk, results, offset);
+      this.caches.releaseChunk(chunk);
       offset += chunk.outputs * RESULT_WORDS;
     }
+    this.policy?.recordStep(batch, milliseconds);
   }
 
   /** The state now, and the counts since the last report. */
   report(): SchedulerReport {
-    const { counts, running, waiting, pool } = this;
+    const { counts, running, waiting, caches } = this;
     this.counts = noCounts();
-    return { ...counts, running: running.length, waiting: waiting.length, usedBlocks: pool.usedBlocks };
+    const used = { usedBlocks: caches.blocks.usedBlocks, usedStates: caches.usedStates };
+    return { ...counts, running: running.length, waiting: waiting.length, ...used };
   }
 
   /** Returns whether every running sequence got its turn, with none preempted. */
   private continueRunning(batch: Batch): boolean {
-    const { running, pool } = this;
+    const { running, caches, stages } = this;
     const count = running.length;
+    // Each of a pipeline's steps takes a share of the streams, so that every stage has work.
+    let streamsLeft = Math.ceil(count / stages);
     for (const sequence of running) {
       if (sequence.wantedRows === 0 || (sequence.masks && this.awaitingMasks.has(sequence))) continue;
+      if (stages > 1 && (sequence.inFlight > 0 || (sequence.wantedRows === 1 && streamsLeft-- <= 0))) continue;
       const chunk = batch.propose(sequence);
       if (!chunk) return false;
-      while (sequence.blocks.length + pool.freeBlocks < chunk.blockCount) {
+      while (sequence.blocks.length + caches.blocks.freeBlocks < chunk.blockCount) {
         if (this.preemptYoungest() === sequence) return false;
       }
-      while (sequence.blocks.length < chunk.blockCount) sequence.blocks.push(pool.allocate());
+      caches.grow(sequence, chunk.blockCount);
+      if (this.policy) this.addDrafts(batch, chunk, this.policy);
       batch.add(chunk);
     }
     return running.length === count;
   }
 
+  /** A drafter goes on from the sequence's last draw. Drafts get only the rows and memory that nobody needs. */
+  private addDrafts(batch: Batch, chunk: Chunk, policy: DraftPolicy): void {
+    const { sequence } = chunk;
+    // A grammar's mask would need the drafts, which only the device knows.
+    if (chunk.position < sequence.sent || sequence.masks) return;
+    const load = this.running.length;
+    const wanted = policy.choose(chunk, load);
+    if (wanted === 0) return;
+    const rows = batch.draftRoom(chunk, load - batch.chunks.length - 1);
+    const drafts = Math.min(wanted, rows, sequence.draftRoom, this.caches.draftRoom(chunk, load - 1));
+    if (drafts <= 0) return;
+    batch.appendDrafts(chunk, drafts);
+    this.caches.grow(sequence, chunk.blockCount);
+  }
+
   private admitWaiting(batch: Batch): void {
-    const { waiting, pool, options } = this;
+    const { waiting, running, caches, options } = this;
     // Those passed over keep their place in the queue, and a slot each.
     let passedOver = 0;
     while (passedOver < Math.min(waiting.length, this.freeSlots.length) && batch.tokens < options.limits.tokens) {
       const sequence = waiting[passedOver];
-      const hits = options.prefixCaching ? pool.match(sequence, sequence.reusableLength) : [];
-      if (options.prefixCaching && this.isBeingComputed(sequence, hits)) {
+      const match = caches.match(sequence);
+      if (caches.isBeingComputed(sequence, match, running)) {
         passedOver++;
         continue;
       }
-      const chunk = batch.propose(sequence, hits.length * options.blockSize);
-      // Room for all its known tokens, and for each running sequence to grow: an early preemption wastes a prefill.
-      const blockCount = Math.ceil(sequence.known / options.blockSize);
-      const shared = hits.filter((block) => pool.isHeld(block)).length;
-      if (!chunk || blockCount - shared + this.running.length > pool.freeBlocks) return;
+      const cachedTokens = match.hitCount * options.blockSize;
+      if (!batch.propose(sequence, cachedTokens) || !caches.hasRoom(sequence, match, running.length)) return;
       waiting.splice(passedOver, 1);
-      this.admit(sequence, hits, blockCount);
-      batch.add(chunk);
+      this.admit(sequence, match, cachedTokens);
+      // Now that it has its recurrence, the chunk may end sooner, at a snapshot.
+      batch.add(batch.propose(sequence, cachedTokens) as Chunk);
     }
   }
 
-  /** Whether a running sequence is about to cache a good part of what follows the hits. */
-  private isBeingComputed(sequence: Sequence, hits: readonly number[]): boolean {
-    const { blockSize } = this.options;
-    const start = hits.length * blockSize;
-    const end = start + Math.max(WORTH_WAITING_TOKENS, blockSize);
-    if (end > sequence.reusableLength) return false;
-    const wanted = sequence.tokens.subarray(start, end);
-    const computes = (other: Sequence): boolean =>
-      other.cachedBlocks === hits.length &&
-      other.known >= end &&
-      (start === 0
-        ? other.request.cacheSalt === sequence.request.cacheSalt
-        : other.blocks[hits.length - 1] === hits.at(-1)) &&
-      wanted.every((token, i) => token === other.tokens[start + i]);
-    return this.running.findLast(computes) !== undefined;
-  }
-
-  private admit(sequence: Sequence, hits: number[], blockCount: number): void {
-    const { pool, options } = this;
+  private admit(sequence: Sequence, match: Match, cachedTokens: number): void {
     if (sequence.epoch === 0) {
-      const cachedTokens = hits.length * options.blockSize;
       this.journal.admitted(sequence.id, cachedTokens, process.uptime() - sequence.submittedAt);
-      if (options.prefixCaching && !sequence.scoring) this.counts.prefixQueryTokens += sequence.promptLength;
+      if (this.options.prefixCaching && !sequence.scoring) this.counts.prefixQueryTokens += sequence.promptLength;
       this.counts.prefixHitTokens += cachedTokens;
     }
-    for (const block of hits) pool.retain(block);
-    sequence.cachedBlocks = hits.length;
-    sequence.blocks = hits;
-    while (sequence.blocks.length < blockCount) sequence.blocks.push(pool.allocate());
+    this.caches.acquire(sequence, match);
     sequence.slot = this.freeSlots.pop() as number;
     this.running.push(sequence);
   }
 
   private completeChunk(chunk: Chunk, results: Int32Array, first: number): void {
-    const { sequence, position, rows, outputs, draws } = chunk;
+    const { sequence, position, rows, outputs, draws, drafts } = chunk;
     const { id, request } = sequence;
-    const end = position + rows;
+    const firstDraw = draws ? position + rows - 1 - drafts : Infinity;
+    // It shrinks to the row that ends the sequence, or whose draw differs from the draft after it.
+    let end = position + rows;
     let ending: Ending | undefined;
     for (let row = end - outputs, offset = first; row < end; row++, offset += RESULT_WORDS) {
       const token = results[offset + ResultField.token];
@@ -188,23 +189,34 @@ export class Scheduler {
         this.finish(sequence, Entry.failed);
         return;
       }
-      if (draws && row === end - 1) {
+      if (row >= firstDraw) {
         sequence.append(token);
+        sequence.match = results[offset + ResultField.match];
         this.journal.result(id, Entry.drawn, results, offset, request.logprobs);
         if (sequence.stopTokens.has(token)) ending = Entry.stopped;
         else if (sequence.known === sequence.promptLength + request.maxTokens) ending = Entry.reachedLength;
+        if (ending !== undefined || !results[offset + ResultField.accepted]) end = row + 1;
       } else if (sequence.scoring && row === sequence.scored) {
         sequence.scored++;
         this.journal.result(id, Entry.scored, results, offset, request.promptLogprobs);
         if (request.maxTokens === 0 && !sequence.scoring) ending = Entry.reachedLength;
       }
     }
+    if (drafts > 0) this.settleDrafts(chunk, end - position - 1);
+    if (sequence.newest === chunk) sequence.newest = undefined;
     // These logits are finite, and so are the keys and values that they attended to.
-    const settled = chunk.postponed ? end - 1 : end;
-    while (this.options.prefixCaching && (sequence.cachedBlocks + 1) * this.options.blockSize <= settled) {
-      this.pool.publish(sequence, sequence.blocks, sequence.cachedBlocks++);
-    }
+    this.caches.publish(chunk, chunk.postponed ? end - 1 : end);
     if (ending !== undefined) this.finish(sequence, ending);
+  }
+
+  private settleDrafts(chunk: Chunk, accepted: number): void {
+    chunk.sequence.rewind(chunk, chunk.drafts - accepted);
+    this.policy?.recordVerdicts(chunk, accepted);
+    this.counts.speculation ??= { drafts: 0, draftTokens: 0, accepted: [] };
+    const { speculation } = this.counts;
+    speculation.drafts++;
+    speculation.draftTokens += chunk.drafts;
+    for (let at = 0; at < accepted; at++) speculation.accepted[at] = (speculation.accepted[at] ?? 0) + 1;
   }
 
   private finish(sequence: Sequence, ending: Ending): void {
@@ -220,15 +232,14 @@ export class Scheduler {
     return sequence;
   }
 
-  /** Steps run in order, so whoever gets the slot or a block next writes it after the steps in flight are done. */
   private release(sequence: Sequence): void {
     this.running.splice(this.running.indexOf(sequence), 1);
     this.awaitingMasks.delete(sequence);
     this.freeSlots.push(sequence.slot);
-    this.pool.release(sequence.blocks);
+    this.caches.release(sequence);
     sequence.slot = -1;
-    sequence.blocks = [];
-    sequence.cachedBlocks = sequence.computed = sequence.inFlight = 0;
+    sequence.newest = undefined;
+    sequence.sent = sequence.computed = sequence.inFlight = 0;
     sequence.epoch++;
   }
 }

@@ -1,5 +1,8 @@
 import type { GenerationRequest } from "./api.js";
+import type { Chunk } from "./batch.js";
+import type { Odds } from "./draft-policy.js";
 import type { MaskChannel } from "./mask-channel.js";
+import type { Recurrence } from "./recurrence.js";
 import { type EncodedSampling, encodeSampling } from "./sampling-words.js";
 
 const INITIAL_REPLY_CAPACITY = 256;
@@ -12,10 +15,14 @@ export class Sequence {
   /** The first `known` are the prompt and the reply so far. */
   tokens: Int32Array;
   known: number;
-  /** Tokens that steps in flight will draw. Only the device's history will hold them. */
+  /** Tokens that steps in flight will draw, if they accept every draft. Only the device's history will hold them. */
   inFlight = 0;
-  /** Positions that are in the KV cache, or will be once the steps in flight have run. */
+  /** Positions that are in the KV cache, or will be once the steps in flight have run and accepted every draft. */
   computed = 0;
+  /** Its last chunk, while that is in flight. */
+  newest: Chunk | undefined;
+  /** Tokens that steps have carried to the device's history. */
+  sent = 0;
   /** Prompt tokens whose logprobs have been reported. */
   scored = 0;
   /** Counts releases. A result from an earlier epoch is void. */
@@ -25,6 +32,12 @@ export class Sequence {
   blocks: number[] = [];
   /** How many of the first blocks are in the prefix cache. */
   cachedBlocks = 0;
+  /** While it runs on a model with recurrent state. */
+  recurrence: Recurrence | undefined;
+  /** How many of its last tokens a lookup found earlier in it, at the last draw. */
+  match = 0;
+  /** Of its own drafts. */
+  odds: Odds | undefined;
 
   constructor(
     readonly id: number,
@@ -43,6 +56,13 @@ export class Sequence {
   /** Rows that could be scheduled now. The last token that the request allows is never fed back. */
   get wantedRows(): number {
     return Math.min(this.known + this.inFlight, this.promptLength + this.request.maxTokens - 1) - this.computed;
+  }
+
+  /** The most drafts that may follow its next row. The stop tokens' ban covers whole chunks, the next one too. */
+  get draftRoom(): number {
+    const { maxTokens, minTokens } = this.request;
+    const drawn = this.drawn + this.inFlight;
+    return (drawn < minTokens ? Math.min(minTokens - 1, maxTokens) : maxTokens) - drawn - 1;
   }
 
   /** Reply tokens that the host has seen. */
@@ -74,5 +94,13 @@ export class Sequence {
     this.masks?.post(this.drawn, token);
     this.tokens[this.known++] = token;
     this.inFlight--;
+  }
+
+  /** Takes back the last rows of a chunk, and their draws. The device has moved any later chunk back as well. */
+  rewind(chunk: Chunk, rows: number): void {
+    this.computed -= rows;
+    this.inFlight -= rows;
+    if (this.newest && this.newest !== chunk) this.newest.position -= rows;
+    else this.recurrence?.rewind(rows);
   }
 }

@@ -7,10 +7,24 @@ import {
   SequenceField,
 } from "../program/step-layout.js";
 import type { Batch, Chunk } from "./batch.js";
+import type { ChunkStates } from "./recurrence.js";
 
-function topCountAt({ sequence, position, rows, draws }: Chunk, row: number): number {
-  if (draws && row === rows - 1) return sequence.request.logprobs ?? -1;
+function topCountAt({ sequence, position, rows, draws, drafts }: Chunk, row: number): number {
+  if (draws && row >= rows - 1 - drafts) return sequence.request.logprobs ?? -1;
   return position + row >= sequence.scored ? (sequence.request.promptLogprobs ?? -1) : -1;
+}
+
+/** Writes the lists at `list`, and returns their end. */
+function encodeStates({ starts, saved, scratch }: ChunkStates, step: Int32Array, record: number, list: number): number {
+  const earlier = starts.length - 1;
+  step[record + SequenceField.state] = starts[earlier];
+  step[record + SequenceField.scratchState] = scratch;
+  step[record + SequenceField.earlierStates] = list;
+  for (let index = 0; index < earlier; index++) step[list + index] = starts[index];
+  step[record + SequenceField.savedStates] = list + earlier;
+  step[record + SequenceField.savedStateCount] = saved.length;
+  step.set(saved, list + earlier);
+  return list + earlier + saved.length;
 }
 
 /** Lays a batch out as step-layout.ts describes, at the start of `step`, and returns that part. It has no masks. */
@@ -29,7 +43,7 @@ export function encodeStep(batch: Batch, step: Int32Array): Int32Array {
   let firstRow = 0;
   for (let index = 0; index < chunks.length; index++) {
     const chunk = chunks[index];
-    const { sequence, rows, blockCount, newTokens, biases } = chunk;
+    const { sequence, rows, blockCount, newTokenPosition, newTokens, biases } = chunk;
     const { blocks, sampling } = sequence;
     const record = HEADER_WORDS + index * SEQUENCE_WORDS;
     step.set(sampling.record, record);
@@ -37,13 +51,17 @@ export function encodeStep(batch: Batch, step: Int32Array): Int32Array {
     step[record + SequenceField.firstRow] = firstRow;
     step[record + SequenceField.rowCount] = rows;
     step[record + SequenceField.position] = chunk.position;
+    step[record + SequenceField.draftCount] = chunk.drafts;
+    step[record + SequenceField.pendingDrafts] = chunk.pendingDrafts;
+    if (chunk.states) list = encodeStates(chunk.states, step, record, list);
 
     step[record + SequenceField.blocks] = list;
     for (let block = 0; block < blockCount; block++) step[list++] = blocks[block];
 
     step[record + SequenceField.newTokens] = list;
+    step[record + SequenceField.newTokenPosition] = newTokenPosition;
     step[record + SequenceField.newTokenCount] = newTokens;
-    if (newTokens > 0) step.set(sequence.tokens.subarray(0, newTokens), list);
+    if (newTokens > 0) step.set(sequence.tokens.subarray(newTokenPosition, newTokenPosition + newTokens), list);
     list += newTokens;
 
     step[record + SequenceField.biases] = list;
@@ -59,7 +77,7 @@ export function encodeStep(batch: Batch, step: Int32Array): Int32Array {
     for (let row = 0; row < rows; row++) step[rowSequences + firstRow + row] = index;
     for (let row = rows - chunk.outputs; row < rows; row++, output += OUTPUT_WORDS) {
       step[output + OutputField.row] = firstRow + row;
-      step[output + OutputField.draws] = chunk.draws && row === rows - 1 ? 1 : 0;
+      step[output + OutputField.draws] = chunk.draws && row >= rows - 1 - chunk.drafts ? 1 : 0;
       step[output + OutputField.topCount] = topCountAt(chunk, row);
     }
     firstRow += rows;

@@ -110,7 +110,7 @@ export class StepLoop {
     const deviceSeconds = stepMs / 1000;
     const hostGapSeconds = Math.max(0, process.uptime() - countedUntil - deviceSeconds);
     this.countedUntil = countedUntil + hostGapSeconds + deviceSeconds;
-    this.scheduler.complete(batch, this.results);
+    this.scheduler.complete(batch, this.results, stepMs);
     const bytesRead = this.options.weightBytes + batch.blocksRead * this.options.blockBytes;
     this.report({ tokens: batch.tokens, deviceSeconds, hostGapSeconds, bytesRead });
   }

@@ -67,6 +67,8 @@ export class Metrics {
     for (const reason of FINISH_REASONS) this.finished.inc({ finished_reason: reason }, 0);
     for (const reason of REFUSAL_REASONS) this.refusals.inc({ reason }, 0);
     this.#watchSteps(engine);
+    if (engine.info.stateCount > 0) this.#watchStates(engine);
+    if (engine.info.mostDrafts > 0) this.#watchDrafts(engine);
     this.#watchRanks(engine);
     collectDefaultMetrics({ register: this.#registry });
   }
@@ -105,6 +107,30 @@ export class Metrics {
       stepTokens.observe(step.tokens);
       stepTime.observe(step.deviceSeconds);
       hostGap.observe(step.hostGapSeconds);
+    });
+  }
+
+  #watchStates(engine: Engine): void {
+    const usage = this.#gauge("octavo:state_usage_ratio", "Share of the recurrent state's slots in use, from 0 to 1.");
+    engine.onStep((step) => usage.set(step.usedStates / engine.info.stateCount));
+  }
+
+  #watchDrafts(engine: Engine): void {
+    const counter = (name: string, help: string, labels?: string[]): Counter =>
+      this.#counter(`vllm:spec_decode_num_${name}_total`, help, labels);
+    const drafts = counter("drafts", "Times that a sequence's drafts were verified.");
+    const tokens = counter("draft_tokens", "Draft tokens verified.");
+    const accepted = counter("accepted_tokens", "Draft tokens accepted.");
+    const byPosition = counter("accepted_tokens_per_pos", "Draft tokens accepted, by their place.", ["position"]);
+    for (let position = 0; position < engine.info.mostDrafts; position++) byPosition.inc({ position }, 0);
+    engine.onStep(({ speculation }) => {
+      if (!speculation) return;
+      drafts.inc(speculation.drafts);
+      tokens.inc(speculation.draftTokens);
+      for (const [position, count] of speculation.accepted.entries()) {
+        accepted.inc(count);
+        byPosition.inc({ position }, count);
+      }
     });
   }
 

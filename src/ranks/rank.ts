@@ -65,8 +65,8 @@ export class Rank {
     };
   }
 
-  prepare(blockCount: number): DeviceMemory {
-    this.runner = this.model.prepare(blockCount);
+  prepare(blockCount: number, stateCount: number): DeviceMemory {
+    this.runner = this.model.prepare(blockCount, stateCount);
     return (this.device as NativeDevice).memory();
   }
 

@@ -3,6 +3,7 @@ import { MessageChannel } from "node:worker_threads";
 import type { Logger } from "pino";
 import type { Engine } from "../engine/api.js";
 import { stepLimits } from "../engine/batch.js";
+import { splitMemory } from "../engine/memory-split.js";
 import { UserError } from "../errors.js";
 import type { ModelPlan, ModelSource, ModelSummary } from "../model/api.js";
 import { type DeviceOptions, loadAddon } from "../program/addon.js";
@@ -109,22 +110,34 @@ async function loadRanks(
   return reports;
 }
 
-function countBlocks(
+function sizeCaches(
   options: EngineOptions,
   { kind, cards }: Placement,
   plan: ModelPlan,
   reports: LoadReport[],
-): { blocks: number; remedy: string } {
-  if (options.blockCount) return { blocks: options.blockCount, remedy: "Raise --num-gpu-blocks-override" };
+): { blocks: number; states: number; remedy: string } {
+  const available = availableMemoryBytes();
+  const countFitting = (entry: "blockBytes" | "stateBytes"): number => {
+    if (reports.every((report) => report[entry] === 0)) return Infinity;
+    const ranks = reports.map((report) => ({ ...report, blockBytes: report[entry] }));
+    return kind === "cuda"
+      ? blocksOnCards(ranks, cards, options.gpuMemoryUtilization)
+      : blocksOnHost(ranks, available, Infinity);
+  };
+  const contextBlocks = Math.ceil(plan.maxModelLength / plan.blockSize);
+  const { blocks, states } = splitMemory({
+    fit: { blocks: countFitting("blockBytes"), states: countFitting("stateBytes") },
+    neededBlocks: options.blockCount ?? (options.maxModelLength === undefined ? 0 : contextBlocks),
+    sequences: plan.limits.sequences,
+  });
+  if (options.blockCount) return { blocks: options.blockCount, states, remedy: "Raise --num-gpu-blocks-override" };
   if (kind === "cuda") {
-    return {
-      blocks: blocksOnCards(reports, cards, options.gpuMemoryUtilization),
-      remedy: "Make room with --gpu-memory-utilization, --tensor-parallel-size or --kv-cache-dtype fp8",
-    };
+    const remedy = "Make room with --gpu-memory-utilization, --tensor-parallel-size or --kv-cache-dtype fp8";
+    return { blocks, states, remedy };
   }
-  const usableBlocks = plan.limits.sequences * Math.ceil(plan.maxModelLength / plan.blockSize);
   return {
-    blocks: blocksOnHost(reports, availableMemoryBytes(), usableBlocks),
+    blocks: Math.min(blocks, plan.limits.sequences * contextBlocks),
+    states,
     remedy: "Give the cache more than its quarter of the available memory with --num-gpu-blocks-override",
   };
 }
@@ -161,8 +174,9 @@ async function launch(ranks: RankGroup, options: EngineOptions): Promise<Engine>
     `Loaded ${model.summary.architecture} on ${name}, reading ${formatBytes(weightBytes)} of weights a step`,
   );
 
+  const { states: stateCount, ...cache } = sizeCaches(options, placement, plan, reports);
   const { blockCount, maxModelLength } = fitContext({
-    ...countBlocks(options, placement, plan, reports),
+    ...cache,
     blockSize,
     context: plan.maxModelLength,
     explicit: options.maxModelLength !== undefined,
@@ -173,16 +187,21 @@ async function launch(ranks: RankGroup, options: EngineOptions): Promise<Engine>
     );
   }
   // No step runs until every rank is ready: an allocation during a collective deadlocks ranks that share a card.
-  const memories = await ranks.each((rank) => ranks.call(rank, "prepare", blockCount));
+  const memories = await ranks.each((rank) => ranks.call(rank, "prepare", blockCount, stateCount));
   logger.info(
     { maxModelLength, maxSequences: limits.sequences, maxStepTokens: limits.tokens },
     `The KV cache holds ${blockCount * blockSize} tokens, in ${formatBytes(blockCount * reports[0].blockBytes)} on rank 0`,
   );
+  if (stateCount > 0) {
+    logger.info(
+      `Recurrent state has ${stateCount} slots, in ${formatBytes(stateCount * reports[0].stateBytes)} on rank 0`,
+    );
+  }
 
   const { port1: port, port2 } = new MessageChannel();
   const steps = createStepRing(limits);
   const stepsInFlight = kind === "cuda" ? 2 : 1;
-  ranks.call(0, "lead", { steps, stepsInFlight, limits, blockCount, blockSize, prefixCaching }, port2);
+  ranks.call(0, "lead", { steps, stepsInFlight, limits, blockCount, blockSize, stateCount, prefixCaching }, port2);
   for (let rank = 1; rank < ranks.size; rank++) ranks.call(rank, "follow", steps);
   const info = {
     vocabularySize: model.summary.vocabularySize,
@@ -190,6 +209,8 @@ async function launch(ranks: RankGroup, options: EngineOptions): Promise<Engine>
     maxSequences: limits.sequences,
     blockSize,
     blockCount,
+    stateCount,
+    mostDrafts: 0,
     prefixCaching,
     ranks: memories.map(({ freeBytes, totalBytes }, rank) => ({
       device: reports[rank].traits.name,

@@ -1,6 +1,7 @@
 /**
  * A device whose "model" is a hash. It reads nothing but the step's bytes, and each key depends on the token, its
  * position and every earlier key, so a wrong block, slot, position or history changes every later token.
+ * Its recurrent state is the last key, which it holds to the cache's.
  */
 
 import assert from "node:assert/strict";
@@ -10,7 +11,9 @@ import {
   FAILED_TOKEN,
   HEADER_WORDS,
   Header,
+  MAX_DRAFTS,
   MAX_STEPS_IN_FLIGHT,
+  NO_STATE,
   OUTPUT_WORDS,
   OutputField,
   RESULT_WORDS,
@@ -89,6 +92,9 @@ export function reference(request: GenerationRequest) {
   return outcome;
 }
 
+const precedesDraft = (sequence: SequenceRecord, position: number) =>
+  position - sequence.position < sequence.draftCount;
+
 export class FakeDevice {
   /** Each step that was started, as its sequences' [position, rowCount]. */
   readonly steps: [number, number][][] = [];
@@ -96,7 +102,18 @@ export class FakeDevice {
   splitSteps = 0;
   /** Of the last step's rows. They stand in for its logits. */
   private keys: number[] = [];
+  /** Whether the draft for a position is right. */
+  guessesRight = (position: number) => hash(position, this.steps.length) % 4 > 0;
+  /** What a lookup reports after each draw. */
+  match = 8;
+  /** A step's time. */
+  milliseconds = (_rows: number) => 1;
   private readonly history: number[][];
+  /** The history that rows are embedded from. In a pipeline, draws do not reach it. */
+  private readonly inputs: number[][];
+  /** For each slot, which of its last drafts were right. */
+  private readonly verdicts: boolean[][] = [];
+  private readonly states = new Map<number, number>();
   /** Each key, and which step wrote it for which slot. */
   private readonly cache = new Map<number, { key: number; step: Int32Array; slot: number }>();
 
@@ -105,6 +122,7 @@ export class FakeDevice {
     private readonly maxModelLength: number,
   ) {
     this.history = Array.from({ length: options.limits.sequences }, () => []);
+    this.inputs = (options.stages ?? 1) > 1 ? this.history.map(() => []) : this.history;
   }
 
   get rowsComputed() {
@@ -131,9 +149,11 @@ export class FakeDevice {
   /** A step runs only now, as late as a real device could run it. */
   wait(results: Int32Array = new Int32Array(this.options.limits.outputs * RESULT_WORDS)) {
     const step = this.queue.shift() as Int32Array;
-    const sequences = this.sequencesOf(step);
+    const sequences = this.sequencesOf(step).map((sequence) => this.rewind(step, sequence));
     for (const { slot, newTokens, newTokenPosition, newTokenCount } of sequences) {
-      for (let i = 0; i < newTokenCount; i++) this.history[slot][newTokenPosition + i] = step[newTokens + i];
+      for (let i = 0; i < newTokenCount; i++) {
+        this.history[slot][newTokenPosition + i] = this.inputs[slot][newTokenPosition + i] = step[newTokens + i];
+      }
     }
     const owners = [...step.subarray(step[Header.rowSequences]).subarray(0, step[Header.tokens])];
     const rows = owners.map((index, row) => {
@@ -144,6 +164,7 @@ export class FakeDevice {
       return { sequence, position, key };
     });
     this.keys = rows.map(({ key }) => key);
+    if (this.options.stateCount > 0 && !step[Header.samplesOnly]) this.advanceStates(step, sequences);
 
     const floats = new Float32Array(results.buffer);
     results.fill(-7);
@@ -152,11 +173,18 @@ export class FakeDevice {
       const { sequence, position, key } = rows[output[OutputField.row]];
       const history = this.history[sequence.slot];
       let token = Number.isNaN(key) ? FAILED_TOKEN : history[position + 1];
+      const at = index * RESULT_WORDS;
       if (output[OutputField.draws]) {
         token = draw(key, this.drawOf(step, sequence, position));
+        if (precedesDraft(sequence, position)) {
+          const right = token === history[position + 1];
+          this.verdicts[sequence.slot] ??= [];
+          this.verdicts[sequence.slot][position - sequence.position] = right;
+          results[at + ResultField.accepted] = Number(right);
+        }
+        results[at + ResultField.match] = this.match;
         history[position + 1] = Math.max(token, 0);
       }
-      const at = index * RESULT_WORDS;
       results[at + ResultField.token] = token;
       if (output[OutputField.topCount] < 0) continue;
       const { logprob, rank, top } = logprobsOf(key, token, output[OutputField.topCount]);
@@ -167,7 +195,36 @@ export class FakeDevice {
         floats[at + ResultField.top + 2 * i + 1] = alternative.logprob;
       }
     }
-    return 1;
+    return this.milliseconds(step[Header.tokens]);
+  }
+
+  private rewind(step: Int32Array, sequence: SequenceRecord) {
+    const { slot, position, pendingDrafts, earlierStates } = sequence;
+    assert.ok(pendingDrafts <= MAX_DRAFTS && sequence.draftCount <= MAX_DRAFTS);
+    const accepted = pendingDrafts > 0 ? this.verdicts[slot].slice(0, pendingDrafts).indexOf(false) : -1;
+    if (accepted < 0) return sequence;
+    return { ...sequence, position: position - pendingDrafts + accepted, state: step[earlierStates + accepted] };
+  }
+
+  private advanceStates(step: Int32Array, sequences: SequenceRecord[]) {
+    const savedBy = ({ savedStates, savedStateCount }: SequenceRecord) => [
+      ...step.subarray(savedStates, savedStates + savedStateCount),
+    ];
+    const scratchOf = (sequence: SequenceRecord) =>
+      this.options.drafts?.recurrent && sequence.draftCount > 0 ? [sequence.scratchState] : [];
+    const written = sequences.flatMap((sequence) => [...savedBy(sequence), ...scratchOf(sequence)]);
+    assert.equal(new Set(written).size, written.length, "a state is written twice");
+    assert.ok(written.every((slot) => slot >= 0 && slot < this.options.stateCount));
+    for (const sequence of sequences) {
+      const { state, position, rowCount, firstRow } = sequence;
+      const saved = savedBy(sequence);
+      assert.ok(saved.length >= 1 && saved.length <= rowCount);
+      assert.ok(saved.includes(state) || !written.includes(state), "a state is written while another reads it");
+      if (position === 0) assert.equal(state, NO_STATE);
+      else assert.equal(this.states.get(state), this.cache.get(this.cellOf(step, sequence, position - 1))?.key);
+      for (const [i, slot] of saved.entries()) this.states.set(slot, this.keys[firstRow + rowCount - saved.length + i]);
+      for (const slot of scratchOf(sequence)) this.states.set(slot, -1);
+    }
   }
 
   private sequencesOf(step: Int32Array) {
@@ -178,21 +235,28 @@ export class FakeDevice {
     });
   }
 
-  private attend(step: Int32Array, { slot, blocks }: SequenceRecord, position: number) {
+  private cellOf(step: Int32Array, { blocks }: SequenceRecord, position: number) {
     const { blockSize, blockCount } = this.options;
+    const block = step[blocks + Math.floor(position / blockSize)];
+    assert.ok(block >= 0 && block < blockCount);
+    return block * blockSize + (position % blockSize);
+  }
+
+  private attend(step: Int32Array, sequence: SequenceRecord, position: number) {
+    const { slot } = sequence;
     assert.ok(position + 1 < this.maxModelLength);
-    const cell = (at: number) => {
-      const block = step[blocks + Math.floor(at / blockSize)];
-      assert.ok(block >= 0 && block < blockCount);
-      return block * blockSize + (at % blockSize);
-    };
+    const cell = (at: number) => this.cellOf(step, sequence, at);
     const earlier = Array.from({ length: position }, (_, at) => {
       const written = this.cache.get(cell(at));
       assert.ok(written && (written.step !== step || written.slot === slot), "a key is read before it is complete");
       return written.key;
     });
-    const key = keyOf(this.history[slot][position], position, earlier);
+    const key = keyOf(this.inputs[slot][position], position, earlier);
     this.cache.set(cell(position), { key, step, slot });
+    if (precedesDraft(sequence, position)) {
+      const right = Math.max(0, draw(key, this.drawOf(step, sequence, position)));
+      this.history[slot][position + 1] = this.guessesRight(position + 1) ? right : (right + 1) % POISON;
+    }
     return key;
   }
 

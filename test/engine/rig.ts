@@ -7,11 +7,12 @@ import type {
   StepReport,
 } from "../../src/engine/api.js";
 import { stepLimits } from "../../src/engine/batch.js";
+import type { DraftOptions } from "../../src/engine/draft-policy.js";
 import { Generations } from "../../src/engine/generations.js";
 import type { MaskChannel } from "../../src/engine/mask-channel.js";
 import { type Command, StepLoop } from "../../src/engine/step-loop.js";
 import type { StepLimits } from "../../src/program/step-layout.js";
-import { FakeDevice, maskAfter, POISON, VOCABULARY } from "./fake-device.js";
+import { FakeDevice, maskAfter, POISON, reference, VOCABULARY } from "./fake-device.js";
 
 export function requestOf(
   prompt: number[],
@@ -30,6 +31,9 @@ export interface RigOptions {
   maxModelLength?: number;
   blockSize?: number;
   blockCount?: number;
+  stateCount?: number;
+  stages?: number;
+  drafts?: Partial<DraftOptions>;
   prefixCaching?: boolean;
   stepsInFlight?: number;
   limits?: Partial<StepLimits>;
@@ -41,7 +45,10 @@ export function createRig(settings: RigOptions = {}) {
   const { tokens = 64, sequences = 8 } = settings.limits ?? {};
   const fitted = stepLimits({ tokens, sequences, maxModelLength, blockSize, vocabularySize: VOCABULARY });
   const limits = { ...fitted, ...settings.limits };
-  const options = { limits, blockSize, blockCount, prefixCaching, stepsInFlight, weightBytes: 1000, blockBytes: 10 };
+  const { stateCount = 0, stages } = settings;
+  const drafts = settings.drafts && { most: 4, adaptive: false, recurrent: false, freeRows: 64, ...settings.drafts };
+  const caches = { blockSize, blockCount, stateCount, prefixCaching };
+  const options = { limits, ...caches, stages, drafts, stepsInFlight, weightBytes: 1000, blockBytes: 10 };
   const device = new FakeDevice(options, maxModelLength);
   const commands: Command[] = [];
   const reports: StepReport[] = [];
@@ -88,12 +95,18 @@ export function createRig(settings: RigOptions = {}) {
       endTokens: [],
       follow: (channel) => followers.push({ channel, lag, waited: 0 }),
     }),
-    total: (field: keyof StepReport) => reports.reduce((sum, report) => sum + report[field], 0),
+    total: (field: Exclude<keyof StepReport, "speculation">) => reports.reduce((sum, report) => sum + report[field], 0),
+    draftTotals() {
+      const counts = reports.flatMap((report) => report.speculation ?? []);
+      const sum = (values: number[]) => values.reduce((total, value) => total + value, 0);
+      const accepted = sum(counts.flatMap((count) => count.accepted));
+      return { accepted, rejected: sum(counts.map((count) => count.draftTokens)) - accepted };
+    },
     /** Runs until idle, and requires that nothing is still held. */
     finish() {
       for (let turns = 0; turn() || commands.length > 0; turns++) assert.ok(turns < 100_000, "it never finishes");
-      const { running = 0, waiting = 0, usedBlocks = 0 } = reports.at(-1) ?? {};
-      assert.deepEqual([running, waiting, usedBlocks, device.queue.length], [0, 0, 0, 0]);
+      const { running = 0, waiting = 0, usedBlocks = 0, usedStates = 0 } = reports.at(-1) ?? {};
+      assert.deepEqual([running, waiting, usedBlocks, usedStates, device.queue.length], [0, 0, 0, 0, 0]);
       assert.ok(
         followers.every(({ channel }) => channel.closed),
         "a mask channel is left open",
@@ -131,4 +144,12 @@ export function createRig(settings: RigOptions = {}) {
       };
     },
   };
+}
+
+/** Runs the requests together, and holds each to the reference. */
+export function runAll(rig: ReturnType<typeof createRig>, ...requests: GenerationRequest[]) {
+  const runs = requests.map(rig.start);
+  rig.finish();
+  for (const run of runs) assert.deepEqual(run.outcome, reference(run.request));
+  return runs;
 }

@@ -39,6 +39,12 @@ const settings = fc
   .record({
     blockSize: fc.constantFrom(1, 2, 4, 16),
     spareBlocks: fc.constantFrom(0, 0, 3, 20, 400),
+    stateCount: fc.constantFrom(0, 0, 3, 5, 12, 80),
+    drafts: fc.option(fc.record({ most: fc.constantFrom(1, 3, 7), adaptive: fc.boolean(), recurrent: fc.boolean() }), {
+      nil: undefined,
+      freq: 3,
+    }),
+    stages: fc.constantFrom(1, 1, 1, 1, 2),
     prefixCaching: fc.constantFrom(true, true, false),
     stepsInFlight: fc.constantFrom(2, 2, 1),
     limits: fc.record({
@@ -50,12 +56,14 @@ const settings = fc
   })
   .map(({ spareBlocks, ...rest }) => ({
     ...rest,
+    drafts: rest.stages > 1 ? undefined : rest.drafts,
     maxModelLength: MAX_MODEL_LENGTH,
     blockCount: MAX_MODEL_LENGTH / rest.blockSize + spareBlocks,
   }));
 
-test("any mix of arrivals, aborts, masks and budgets gives each request its solo result, and leaks nothing", () => {
+test("any mix of arrivals, aborts, masks, drafts, states and budgets gives each request its solo result, and leaks nothing", () => {
   const seen = { preemptions: 0, prefixHitTokens: 0, failures: 0, aborts: 0, splitSteps: 0 };
+  const seenWithStates = { accepted: 0, rejected: 0, snapshotTokens: 0 };
   const property = fc.property(settings, fc.array(actions, { maxLength: 30, size: "max" }), (setting, script) => {
     const rig = createRig(setting);
     const runs: ReturnType<typeof rig.start>[] = [];
@@ -84,9 +92,15 @@ test("any mix of arrivals, aborts, masks and budgets gives each request its solo
     seen.splitSteps += rig.device.splitSteps;
     seen.preemptions += rig.total("preemptions");
     seen.prefixHitTokens += rig.total("prefixHitTokens");
+    if (setting.stateCount > 0) {
+      seenWithStates.accepted += rig.draftTotals().accepted;
+      seenWithStates.rejected += rig.draftTotals().rejected;
+      seenWithStates.snapshotTokens += rig.total("prefixHitTokens");
+    }
 
     // Every slot can still be filled at once, and then every block that the context allows.
-    const width = Math.min(setting.limits.sequences, setting.limits.tokens, Math.floor(setting.blockCount / 8));
+    const { limits, blockCount, stateCount } = setting;
+    const width = Math.min(limits.sequences, limits.tokens, Math.floor(blockCount / 8), (stateCount || Infinity) - 1);
     for (let i = 0; i < width; i++) rig.start(requestOf([i], { maxTokens: 1 }));
     rig.finish();
     if (width > 0) expect(rig.device.steps.at(-1)).toHaveLength(width);
@@ -94,6 +108,6 @@ test("any mix of arrivals, aborts, masks and budgets gives each request its solo
     rig.finish();
     expect(longest.outcome).toEqual(reference(longest.request));
   });
-  fc.assert(property, { seed: 20_270_102, numRuns: 200 });
-  for (const [what, count] of Object.entries(seen)) expect(count, what).toBeGreaterThan(20);
+  fc.assert(property, { seed: 20_270_102, numRuns: 300 });
+  for (const [what, count] of Object.entries({ ...seen, ...seenWithStates })) expect(count, what).toBeGreaterThan(20);
 });

@@ -1,17 +1,8 @@
 import { describe, expect, test } from "vitest";
-import type { GenerationRequest } from "../../src/engine/api.js";
 import { POISON, reference } from "./fake-device.js";
-import { createRig, promptOf, requestOf } from "./rig.js";
+import { createRig, promptOf, requestOf, runAll } from "./rig.js";
 
 type Rig = ReturnType<typeof createRig>;
-
-/** Runs the requests together, and holds each to the reference. */
-function runAll(rig: Rig, ...requests: GenerationRequest[]) {
-  const runs = requests.map(rig.start);
-  rig.finish();
-  for (const run of runs) expect(run.outcome).toEqual(reference(run.request));
-  return runs;
-}
 
 function turns(rig: Rig, count: number) {
   for (let turn = 0; turn < count; turn++) rig.turn();
@@ -195,4 +186,10 @@ test("preemption takes the youngest, which resumes with the same tokens and logp
   expect(rig.device.steps.slice(1, 40).map((step) => step[0])).toEqual(
     Array.from({ length: 39 }, (_, i) => [10 + i, 1]),
   );
+});
+
+test("a pipeline's steps share out the streams, and carry each drawn token", () => {
+  const rig = createRig({ stages: 2 });
+  runAll(rig, ...[0, 1, 2, 3].map((variant) => requestOf(promptOf(3, variant), { maxTokens: 6 })));
+  expect(rig.device.steps.map((step) => step.length)).toEqual([4, ...Array(10).fill(2)]);
 });

@@ -20,6 +20,8 @@ export class FakeEngine implements api.Engine {
     maxSequences: 4,
     blockSize: 16,
     blockCount: 100,
+    stateCount: 8,
+    mostDrafts: 3,
     prefixCaching: true,
     ranks: [0, 1].map((rank) => ({ device: `card ${rank}`, usedMemoryBytes: 30 + rank, totalMemoryBytes: 80 })),
   };

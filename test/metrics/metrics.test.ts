@@ -64,13 +64,19 @@ test("counters equal what clients were sent", async () => {
 test("steps set the gauges, and a report with no tokens is not a step", async () => {
   const api = await startApi();
   const counts = { preemptions: 1, prefixQueryTokens: 40, prefixHitTokens: 32, running: 3, waiting: 2, usedBlocks: 25 };
-  const step = { ...counts, tokens: 8, deviceSeconds: 0.004, hostGapSeconds: 0.0001, bytesRead: 1000 };
-  api.engine.report(step);
+  const step = { ...counts, usedStates: 6, tokens: 8, deviceSeconds: 0.004, hostGapSeconds: 0.0001, bytesRead: 1000 };
+  api.engine.report({ ...step, speculation: { drafts: 3, draftTokens: 7, accepted: [2, 1] } });
   api.engine.report({ ...step, tokens: 0, preemptions: 0, prefixQueryTokens: 0, prefixHitTokens: 0, running: 1 });
   expect(await api.metrics()).toMatchObject({
     "vllm:num_requests_running": 1,
     "vllm:num_requests_waiting": 2,
     "vllm:kv_cache_usage_perc": 0.25,
+    "octavo:state_usage_ratio": 0.75,
+    "vllm:spec_decode_num_drafts_total": 3,
+    "vllm:spec_decode_num_draft_tokens_total": 7,
+    "vllm:spec_decode_num_accepted_tokens_total": 3,
+    'vllm:spec_decode_num_accepted_tokens_per_pos_total{position="1"}': 1,
+    'vllm:spec_decode_num_accepted_tokens_per_pos_total{position="2"}': 0,
     "vllm:prefix_cache_queries_total": 40,
     "vllm:prefix_cache_hits_total": 32,
     "vllm:num_preemptions_total": 1,

@@ -1,0 +1,102 @@
+import type { Batch, Chunk } from "./batch.js";
+import { DraftCost } from "./draft-cost.js";
+import type { Sequence } from "./sequence.js";
+
+export interface DraftOptions {
+  /** For one sequence in one step, up to MAX_DRAFTS. */
+  most: number;
+  /** Without this, every sequence gets `most` whenever there is room. */
+  adaptive: boolean;
+  /** Present when drafts come from a lookup: the shortest match that is worth continuing. */
+  leastMatch?: number;
+  /** Whether the drafter has recurrent state. */
+  recurrent: boolean;
+  /** A first guess at how many rows cost the device as much as reading the weights. */
+  freeRows: number;
+}
+
+/** The chance that a draft is accepted, given that those before it were. With no news it drifts back to a prior. */
+export class Odds {
+  private accepted = 0;
+  private judged = 0;
+
+  /** `memory` is how many estimates a verdict counts for. */
+  constructor(private readonly memory: number) {}
+
+  estimate(prior: number): number {
+    const kept = 1 - 1 / this.memory;
+    this.accepted *= kept;
+    this.judged *= kept;
+    return (this.accepted + PRIOR_VERDICTS * prior) / (this.judged + PRIOR_VERDICTS);
+  }
+
+  record(accepted: number, drafts: number): void {
+    this.accepted += accepted;
+    this.judged += Math.min(accepted + 1, drafts);
+  }
+}
+
+const PRIOR_VERDICTS = 4;
+const SHARED_MEMORY = 1000;
+const SEQUENCE_MEMORY = 20;
+const MODEL_PRIOR = 0.7;
+/** For matches of 1, 2 to 3, 4 to 7, 8 to 15, and more tokens. */
+const MATCH_PRIORS = [0.1, 0.25, 0.45, 0.7, 0.9];
+/** A first guess at a model's pass, as a share of a plain step. */
+const PASS_COST = 0.05;
+
+/** The length that gives the most tokens in a given time, when each draft adds `cost` of a plain step. */
+function bestLength(chance: number, cost: number, most: number): number {
+  let [length, tokens, next] = [0, 1, chance];
+  while (length < most && next * (1 + cost * length) > cost * tokens) {
+    length++;
+    tokens += next;
+    next *= chance;
+  }
+  return length;
+}
+
+/** Chooses draft lengths from how often drafts have been accepted, and what they have cost at the present load. */
+export class DraftPolicy {
+  /** One for each of MATCH_PRIORS, or the first alone for a model. */
+  private readonly shared = MATCH_PRIORS.map(() => new Odds(SHARED_MEMORY));
+  /** By the binary logarithm of the sequences in a step. */
+  private readonly costs: DraftCost[] = [];
+
+  constructor(private readonly options: DraftOptions) {}
+
+  /** Also leaves in the chunk the odds that its verdicts will bear on. */
+  choose(chunk: Chunk, load: number): number {
+    const { most, adaptive, leastMatch = 0 } = this.options;
+    const { sequence } = chunk;
+    if (sequence.match < leastMatch) return 0;
+    if (!adaptive) return most;
+    const cost = this.costAt(load);
+    if (cost.wantsPlainStep) return 0;
+    const kind = leastMatch > 0 ? Math.min(Math.floor(Math.log2(sequence.match)), MATCH_PRIORS.length - 1) : 0;
+    chunk.odds = this.shared[kind];
+    const chance = leastMatch > 0 ? chunk.odds.estimate(MATCH_PRIORS[kind]) : this.chanceFor(sequence);
+    return bestLength(chance, cost.share, most);
+  }
+
+  recordVerdicts({ sequence, odds, drafts }: Chunk, accepted: number): void {
+    odds?.record(accepted, drafts);
+    sequence.odds?.record(accepted, drafts);
+  }
+
+  recordStep({ chunks, tokens, drafts }: Batch, milliseconds: number): void {
+    if (tokens === chunks.length + drafts) this.costAt(chunks.length).record(chunks.length, drafts, milliseconds);
+  }
+
+  private chanceFor(sequence: Sequence): number {
+    sequence.odds ??= new Odds(SEQUENCE_MEMORY);
+    return sequence.odds.estimate(this.shared[0].estimate(MODEL_PRIOR));
+  }
+
+  private costAt(load: number): DraftCost {
+    const { leastMatch, freeRows } = this.options;
+    const level = Math.ceil(Math.log2(load));
+    this.costs[level] ??= new DraftCost((leastMatch ? 0 : PASS_COST) + 2 ** level / (2 ** level + freeRows));
+    return this.costs[level];
+  }
+}
