@@ -122,7 +122,10 @@ void StepBounds::checkSequence(const Step& step, int index) const {
   checkRange(sequence.promptLength, "a prompt length", 0, INT_MAX);
   checkRange(sequence.topK, "top-k", 0, INT_MAX);
   checkIds(listAt(step, sequence.allowed, sequence.allowedCount, "allowed tokens"), "an allowed token", vocabulary_);
-  if (sequence.mask != 0 && samples()) listAt(step, sequence.mask, ceilDivide(vocabulary_, 32), "mask words");
+  if (sequence.mask != 0 && samples()) {
+    checkRange(sequence.mask, "the offset of mask words", kHeaderWords,
+               step.words + step.lateWords - ceilDivide(vocabulary_, 32));
+  }
   for (const TokenValue& bias : listAt<TokenValue>(step, sequence.biases, sequence.biasCount, "biases")) {
     checkRange(bias.token, "a biased token", 0, vocabulary_ - 1);
   }
@@ -139,6 +142,7 @@ void StepBounds::checkOutput(const Step& step, const Output& output) const {
 
 void StepBounds::check(const Step& step) const {
   checkRange(step.words, "the length", kHeaderWords, limits_.words);
+  checkRange(step.lateWords, "the count of late words", 0, limits_.words - step.words);
   checkRange(step.tokens, "the token count", 1, limits_.tokens);
   checkRange(step.sequences, "the sequence count", 1, limits_.sequences);
   checkRange(step.outputs, "the output count", 0, limits_.outputs);

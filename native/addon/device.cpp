@@ -9,14 +9,14 @@ constexpr const char* kDeviceKinds[] = {"cpu", "cuda"};
 constexpr int kMostThreads = 1024;
 
 Napi::Function Device::define(Napi::Env env) {
-  return DefineClass(
-      env, "Device",
-      {InstanceMethod<&Device::traits>("traits"), InstanceMethod<&Device::memory>("memory"),
-       InstanceMethod<&Device::allocate>("allocate"), InstanceMethod<&Device::allocateMatrix>("allocateMatrix"),
-       InstanceMethod<&Device::free>("free"), InstanceMethod<&Device::upload>("upload"),
-       InstanceMethod<&Device::download>("download"), InstanceMethod<&Device::compile>("compile"),
-       InstanceMethod<&Device::release>("release"), InstanceMethod<&Device::run>("run"),
-       InstanceMethod<&Device::wait>("wait"), InstanceMethod<&Device::close>("close")});
+  return DefineClass(env, "Device",
+                     {InstanceMethod<&Device::traits>("traits"), InstanceMethod<&Device::memory>("memory"),
+                      InstanceMethod<&Device::allocate>("allocate"),
+                      InstanceMethod<&Device::allocateMatrix>("allocateMatrix"), InstanceMethod<&Device::free>("free"),
+                      InstanceMethod<&Device::upload>("upload"), InstanceMethod<&Device::download>("download"),
+                      InstanceMethod<&Device::compile>("compile"), InstanceMethod<&Device::release>("release"),
+                      InstanceMethod<&Device::run>("run"), InstanceMethod<&Device::resume>("resume"),
+                      InstanceMethod<&Device::wait>("wait"), InstanceMethod<&Device::close>("close")});
 }
 
 Device::Device(const Napi::CallbackInfo& call) : ObjectWrap(call) {
@@ -194,17 +194,33 @@ const Step& Device::copyStep(Napi::Value value, const StepBounds& bounds) {
 
 void Device::run(const Napi::CallbackInfo& call) {
   static constexpr Step kNoStep{.words = kHeaderWords};
-  const CompiledProgram& compiled = programs_.at(programId(call[0]));
+  const size_t id = programId(call[0]);
+  const CompiledProgram& compiled = programs_.at(id);
+  require(pausedProgram_ == 0, "the last step has not been resumed");
   require(compiled.program != nullptr, "the program uses a buffer that was freed");
   require(resultCounts_.size() < kMaxStepsInFlight, kMaxStepsInFlight, " steps are already in flight");
   const Step& step = compiled.bounds.needsStep() ? copyStep(call[1], compiled.bounds) : kNoStep;
   compiled.program->run(step);
   resultCounts_.push_back(compiled.bounds.samples() ? step.outputs : 0);
+  if (step.lateWords > 0) pausedProgram_ = id;
+}
+
+void Device::resume(const Napi::CallbackInfo& call) {
+  const auto paused = programs_.find(pausedProgram_);
+  require(paused != programs_.end() && paused->second.program, "no step can be resumed");
+  const auto step = [&]() -> const Step& { return *reinterpret_cast<const Step*>(step_.data()); };
+  const auto words = readWords(call[0], "the late words");
+  require(std::ssize(words) == step().lateWords, "the step expects ", step().lateWords, " late words, not ",
+          words.size());
+  step_.insert(step_.end(), words.begin(), words.end());
+  pausedProgram_ = 0;
+  paused->second.program->resume(step());
 }
 
 Napi::Value Device::wait(const Napi::CallbackInfo& call) {
   Backend& device = backend();
   require(!resultCounts_.empty(), "no step is in flight");
+  require(pausedProgram_ == 0 || resultCounts_.size() > 1, "the step has not been resumed");
   std::span<int32_t> results;
   int count = 0;
   if (!call[0].IsUndefined()) {

@@ -31,6 +31,7 @@ class Device : public Napi::ObjectWrap<Device> {
   Napi::Value compile(const Napi::CallbackInfo& call);
   void release(const Napi::CallbackInfo& call);
   void run(const Napi::CallbackInfo& call);
+  void resume(const Napi::CallbackInfo& call);
   Napi::Value wait(const Napi::CallbackInfo& call);
   void close(const Napi::CallbackInfo& call);
 
@@ -51,6 +52,7 @@ class Device : public Napi::ObjectWrap<Device> {
 
   size_t nextId_ = 1;
   std::vector<int32_t> step_;
+  size_t pausedProgram_ = 0;      // Whose step lacks its late words; 0 for none.
   std::deque<int> resultCounts_;  // One for each step in flight.
 };
 

@@ -12,6 +12,8 @@ class Program {
   virtual ~Program() = default;
   // The step has no tokens when the program only packs weights.
   virtual void run(const Step& step) = 0;
+  // Follows `run` of a step with late words, which are now behind it.
+  virtual void resume(const Step& step) = 0;
 };
 
 class Backend {

@@ -25,10 +25,10 @@ struct Sequence {
   int32_t draftCount, pendingDrafts, earlierStates, scratchState;
 
   OCTAVO_SHARED int positionOf(int row) const { return position + row - firstRow; }
-  OCTAVO_SHARED bool adjustsLogits() const {
-    return biasCount > 0 || allowedCount > 0 || mask != 0 || repetitionPenalty != 1 || presencePenalty != 0 ||
-           frequencyPenalty != 0;
+  OCTAVO_SHARED bool adjustsValues() const {
+    return biasCount > 0 || allowedCount > 0 || repetitionPenalty != 1 || presencePenalty != 0 || frequencyPenalty != 0;
   }
+  OCTAVO_SHARED bool adjustsLogits() const { return mask != 0 || adjustsValues(); }
 };
 
 struct Output {
@@ -50,7 +50,7 @@ struct Result {
 
 // The header. It is only ever used in place, with the rest of the step behind it.
 struct Step {
-  int32_t words, tokens, sequences, outputs, rowSequences, outputRecords, samplesOnly, reserved;
+  int32_t words, tokens, sequences, outputs, rowSequences, outputRecords, lateWords, reserved;
 
   template <typename T = int32_t>
   OCTAVO_SHARED const T* at(int offset) const {

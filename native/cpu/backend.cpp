@@ -78,7 +78,11 @@ class CpuBackend : public Backend {
 
   std::unique_ptr<Program> compile(std::vector<Op> ops, bool) override {
     auto program = std::make_unique<KernelList>(*this);
-    for (const Op& op : ops) program->kernels.push_back(instructionSet_.kernels->compile(op, workspace_));
+    bool sampled = false;
+    for (const Op& op : ops) {
+      sampled |= std::holds_alternative<SampleOp>(op);
+      (sampled ? program->tail : program->head).push_back(instructionSet_.kernels->compile(op, workspace_));
+    }
     return program;
   }
 
@@ -96,18 +100,22 @@ class CpuBackend : public Backend {
 
   struct KernelList : Program {
     explicit KernelList(CpuBackend& owner) : backend(owner) {}
-    void run(const Step& step) override { backend.run(kernels, step); }
-
+    void run(const Step& step) override {
+      backend.startedAt_ = std::chrono::steady_clock::now();
+      for (const cpu::Kernel& kernel : head) kernel(step);
+      if (step.lateWords == 0) resume(step);
+    }
+    void resume(const Step& step) override { backend.finish(tail, step); }
     CpuBackend& backend;
-    std::vector<cpu::Kernel> kernels;
+    std::vector<cpu::Kernel> head, tail;  // The tail starts at the first sample op.
   };
 
-  void run(const std::vector<cpu::Kernel>& kernels, const Step& step) {
+  void finish(const std::vector<cpu::Kernel>& kernels, const Step& step) {
     FinishedStep& record = finished_[started_ % kMaxStepsInFlight];
     workspace_.results = record.results.data();
-    const auto start = std::chrono::steady_clock::now();
     for (const cpu::Kernel& kernel : kernels) kernel(step);
-    record.milliseconds = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+    record.milliseconds =
+        std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - startedAt_).count();
     ++started_;
   }
 
@@ -117,6 +125,7 @@ class CpuBackend : public Backend {
   PageAllocator allocator_;
   cpu::Workspace workspace_;
   FinishedStep finished_[kMaxStepsInFlight];
+  std::chrono::steady_clock::time_point startedAt_;
   size_t started_ = 0;
   size_t waited_ = 0;
 };

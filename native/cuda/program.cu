@@ -1,6 +1,7 @@
 #include "cuda/program.h"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "cuda/compile.h"
@@ -59,19 +60,26 @@ Launch captureGraph(Context& context, std::vector<Launch> launches, const StepSh
 
 class CudaProgram final : public Program {
  public:
-  CudaProgram(StepQueue& queue, std::vector<Launch> launches, DecodeBudget budget)
-      : queue_(queue), launches_(std::move(launches)), budget_(budget) {}
+  CudaProgram(StepQueue& queue, std::vector<Launch> head, std::vector<Launch> tail, DecodeBudget budget)
+      : queue_(queue), head_(std::move(head)), tail_(std::move(tail)), budget_(budget) {}
 
   void run(const Step& step) override {
-    const StepShape shape = queue_.begin(step, budget_);
-    for (const Launch& launch : launches_) launch(shape);
+    shape_ = queue_.begin(step, budget_);
+    for (const Launch& launch : head_) launch(shape_);
+    if (step.lateWords == 0) resume(step);
+  }
+
+  void resume(const Step& step) override {
+    queue_.addLateWords(step);
+    for (const Launch& launch : tail_) launch(shape_);
     queue_.end();
   }
 
  private:
   StepQueue& queue_;
-  const std::vector<Launch> launches_;
+  const std::vector<Launch> head_, tail_;  // The tail starts at the first sample op.
   const DecodeBudget budget_;
+  StepShape shape_;
 };
 
 }  // namespace
@@ -86,18 +94,24 @@ std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, cons
   const StepShape capacity = capacityOf(ops, context.limits, budget);
 
   // NCCL inside graphs can deadlock when ranks are threads, so collectives stay outside.
-  std::vector<Launch> launches, uncaptured;
   const auto compileOp = [&](const auto& specific) { return compile(context, specific); };
-  const auto closeGraph = [&] {
-    if (!uncaptured.empty()) launches.push_back(captureGraph(context, std::exchange(uncaptured, {}), capacity));
+  const auto compileRun = [&](std::span<const Op> run) {
+    std::vector<Launch> launches, uncaptured;
+    const auto closeGraph = [&] {
+      if (!uncaptured.empty()) launches.push_back(captureGraph(context, std::exchange(uncaptured, {}), capacity));
+    };
+    for (const Op& op : run) {
+      // A lone kernel starts sooner than a graph of it.
+      const bool captured = capture && !isCollective(op) && run.size() > 1;
+      if (!captured) closeGraph();
+      (captured ? uncaptured : launches).push_back(std::visit(compileOp, op));
+    }
+    closeGraph();
+    return launches;
   };
-  for (const Op& op : ops) {
-    const bool captured = capture && !isCollective(op);
-    if (!captured) closeGraph();
-    (captured ? uncaptured : launches).push_back(std::visit(compileOp, op));
-  }
-  closeGraph();
-  return std::make_unique<CudaProgram>(queue, std::move(launches), budget);
+  const auto sample = std::ranges::find_if(ops, [](const Op& op) { return std::holds_alternative<SampleOp>(op); });
+  auto head = compileRun({ops.begin(), sample});
+  return std::make_unique<CudaProgram>(queue, std::move(head), compileRun({sample, ops.end()}), budget);
 }
 
 }  // namespace octavo::cuda

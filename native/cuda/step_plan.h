@@ -22,7 +22,8 @@ struct alignas(16) AttentionWork {
 
 // Followed by the decode work, then the prefill work.
 struct alignas(16) StepPlan {
-  Result* results;  // host memory
+  Result* results;       // host memory
+  const Step* hostStep;  // host memory, which alone has the late words
   int decodeCount;
 
   OCTAVO_SHARED const AttentionWork* work() const { return reinterpret_cast<const AttentionWork*>(this + 1); }

@@ -1,5 +1,6 @@
 #include "cuda/step_queue.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace octavo::cuda {
@@ -38,6 +39,13 @@ std::shared_ptr<CUevent_st> createEvent() {
   return {event, cudaEventDestroy};
 }
 
+bool isDone(cudaEvent_t event) {
+  const cudaError_t status = cudaEventQuery(event);
+  if (status == cudaErrorNotReady) return false;
+  check(status, "running a step");
+  return true;
+}
+
 size_t planBytes(int workCount) { return sizeof(StepPlan) + workCount * sizeof(AttentionWork); }
 
 }  // namespace
@@ -59,16 +67,19 @@ StepQueue::StepQueue(Context& context) : context_(context) {
 }
 
 StepShape StepQueue::begin(const Step& step, DecodeBudget budget) {
-  const Slot& next = slot(begun_);
+  Slot& next = slot(begun_);
   auto& plan = *static_cast<StepPlan*>(next.plan.get());
   plan.results = static_cast<Result*>(next.results.get());
+  plan.hostStep = static_cast<const Step*>(next.step.get());
   const StepShape shape = planStep(step, budget, plan);
   const size_t stepBytes = std::max(sizeof(Step), step.words * sizeof(int32_t));
   std::memcpy(next.step.get(), &step, stepBytes);
 
   const Transfer planTransfer = transferOf(devicePlan_, next.plan, planBytes(shape.decodeCount + shape.prefillCount));
   const Transfer stepTransfer = transferOf(deviceStep_, next.step, stepBytes);
-  check(cudaEventRecord(next.started.get(), context_.stream), "starting a step");
+  // Each event in the stream idles the card for a microsecond or two.
+  next.queued = begun_ > taken_ && !isDone(slot(begun_ - 1).ended.get());
+  if (!next.queued) check(cudaEventRecord(next.started.get(), context_.stream), "starting a step");
   context_.fence();
   context_.launch(fetch, {dim3(ceilDivide(planTransfer.chunks + stepTransfer.chunks, kFetchThreads)), kFetchThreads},
                   planTransfer, stepTransfer);
@@ -76,20 +87,21 @@ StepShape StepQueue::begin(const Step& step, DecodeBudget budget) {
   return shape;
 }
 
-void StepQueue::end() { check(cudaEventRecord(slot(begun_++).ended.get(), context_.stream), "ending a step"); }
-
-bool StepQueue::oldestIsDone() const {
-  const cudaError_t status = cudaEventQuery(slots_[taken_ % slots_.size()].ended.get());
-  if (status == cudaErrorNotReady) return false;
-  check(status, "running a step");
-  return true;
+void StepQueue::addLateWords(const Step& step) {
+  std::copy_n(step.at(step.words), step.lateWords, static_cast<int32_t*>(slot(begun_).step.get()) + step.words);
 }
 
+void StepQueue::end() { check(cudaEventRecord(slot(begun_++).ended.get(), context_.stream), "ending a step"); }
+
+bool StepQueue::oldestIsDone() const { return isDone(slots_[taken_ % slots_.size()].ended.get()); }
+
 double StepQueue::take(Result* results, int count) {
-  const Slot& oldest = slot(taken_++);
+  const Slot& oldest = slot(taken_);
+  const Event& started = oldest.queued ? slot(taken_ - 1).ended : oldest.started;
+  taken_++;
   if (count > 0) std::memcpy(results, oldest.results.get(), count * sizeof(Result));
   float milliseconds;
-  check(cudaEventElapsedTime(&milliseconds, oldest.started.get(), oldest.ended.get()), "timing a step");
+  check(cudaEventElapsedTime(&milliseconds, started.get(), oldest.ended.get()), "timing a step");
   return milliseconds;
 }
 

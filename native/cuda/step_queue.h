@@ -15,6 +15,7 @@ class StepQueue {
 
   // Plans the step and sends it. `end` follows its launches.
   StepShape begin(const Step& step, DecodeBudget budget);
+  void addLateWords(const Step& step);
   void end();
   bool oldestIsDone() const;
   // Takes the oldest step, which is done, and returns its milliseconds.
@@ -25,13 +26,15 @@ class StepQueue {
   struct Slot {
     Allocation plan, step, results;
     Event started, ended;
+    bool queued;  // behind the step before, whose end is then its start
   };
 
   Slot& slot(uint64_t step) { return slots_[step % slots_.size()]; }
 
   Context& context_;
   Allocation devicePlan_, deviceStep_;
-  std::array<Slot, kMaxStepsInFlight> slots_;
+  // One to spare, as a queued step is timed from the event of the one before.
+  std::array<Slot, kMaxStepsInFlight + 1> slots_;
   uint64_t begun_ = 0, taken_ = 0;
 };
 

@@ -63,7 +63,7 @@ export function stepLimits(shape: StepShape): StepLimits {
   const sequences = Math.min(shape.sequences, tokens);
   const outputs = Math.max(sequences, LEAST_OUTPUTS);
   const records = HEADER_WORDS + sequences * SEQUENCE_WORDS + tokens + outputs * OUTPUT_WORDS;
-  const tokenLists = 3 * vocabularySize + maskWords(vocabularySize);
+  const tokenLists = 3 * vocabularySize + 1 + maskWords(vocabularySize);
   const longest = maxModelLength + Math.ceil(maxModelLength / shape.blockSize) + tokenLists + STATE_WORDS + MAX_DRAFTS;
   return { tokens, sequences, outputs, words: records + longest + Math.min(sequences * longest, MOST_SHARED_WORDS) };
 }
@@ -159,5 +159,5 @@ function wordsOf(chunk: Chunk): number {
   const { sequence, rows, outputs, blockCount, newTokens, biases, masks } = chunk;
   const states = STATE_WORDS + chunk.drafts + chunk.pendingDrafts;
   const lists = states + blockCount + newTokens + biases.length + sequence.sampling.allowed.length;
-  return SEQUENCE_WORDS + rows + outputs * OUTPUT_WORDS + lists + (masks?.memory.mask.length ?? 0);
+  return SEQUENCE_WORDS + rows + outputs * OUTPUT_WORDS + lists + (masks ? 1 + masks.memory.mask.length : 0);
 }

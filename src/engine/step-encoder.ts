@@ -9,6 +9,8 @@ import {
 import type { Batch, Chunk } from "./batch.js";
 import type { ChunkStates } from "./recurrence.js";
 
+const ALL_TOKENS = -1;
+
 function topCountAt({ sequence, position, rows, draws, drafts }: Chunk, row: number): number {
   if (draws && row >= rows - 1 - drafts) return sequence.request.logprobs ?? -1;
   return position + row >= sequence.scored ? (sequence.request.promptLogprobs ?? -1) : -1;
@@ -27,7 +29,18 @@ function encodeStates({ starts, saved, scratch }: ChunkStates, step: Int32Array,
   return list + earlier + saved.length;
 }
 
-/** Lays a batch out as step-layout.ts describes, at the start of `step`, and returns that part. It has no masks. */
+/** Points each masked sequence into the late words, and returns how many those are. */
+function placeMasks({ chunks }: Batch, step: Int32Array): number {
+  let lateWords = 1;
+  for (const [index, { masks }] of chunks.entries()) {
+    if (!masks) continue;
+    step[HEADER_WORDS + index * SEQUENCE_WORDS + SequenceField.mask] = step[Header.words] + lateWords;
+    lateWords += masks.memory.mask.length;
+  }
+  return lateWords;
+}
+
+/** Lays a batch out as step-layout.ts describes, at the start of `step`, and returns that part. */
 export function encodeStep(batch: Batch, step: Int32Array): Int32Array {
   const { chunks } = batch;
   const rowSequences = HEADER_WORDS + chunks.length * SEQUENCE_WORDS;
@@ -38,7 +51,6 @@ export function encodeStep(batch: Batch, step: Int32Array): Int32Array {
   step[Header.outputs] = batch.outputs;
   step[Header.rowSequences] = rowSequences;
   step[Header.outputRecords] = output;
-  step[Header.samplesOnly] = 0;
 
   let firstRow = 0;
   for (let index = 0; index < chunks.length; index++) {
@@ -83,31 +95,16 @@ export function encodeStep(batch: Batch, step: Int32Array): Int32Array {
     firstRow += rows;
   }
   step[Header.words] = list;
+  step[Header.lateWords] = batch.masked.length > 0 ? placeMasks(batch, step) : 0;
   return step.subarray(0, list);
 }
 
-/** The first half of a split step: a copy of the encoded step that computes the logits and draws nothing. */
-export function forwardHalf(step: Int32Array): Int32Array {
-  const forward = step.slice(0, step[Header.words]);
-  for (let index = 0; index < step[Header.outputs]; index++) {
-    const output = step[Header.outputRecords] + index * OUTPUT_WORDS;
-    forward[output + OutputField.draws] = 0;
-    forward[output + OutputField.topCount] = -1;
+/** The late words of the step that `step` holds. A draw whose mask came too late is not held back, but discarded. */
+export function encodeMasks({ chunks }: Batch, step: Int32Array): Int32Array {
+  const late = step.subarray(step[Header.words], step[Header.words] + step[Header.lateWords]).fill(ALL_TOKENS);
+  late[0] = late.length;
+  for (const [index, { masks }] of chunks.entries()) {
+    if (masks) step.set(masks.memory.mask, step[HEADER_WORDS + index * SEQUENCE_WORDS + SequenceField.mask]);
   }
-  return forward;
-}
-
-/** Turns the encoded step into its second half, with the masks that the chunks still have. */
-export function sampleHalf({ chunks }: Batch, step: Int32Array): Int32Array {
-  let lastOutput = step[Header.outputRecords] - OUTPUT_WORDS;
-  for (const [index, { outputs, draws, masks }] of chunks.entries()) {
-    lastOutput += outputs * OUTPUT_WORDS;
-    step[lastOutput + OutputField.draws] = draws ? 1 : 0;
-    if (!masks) continue;
-    step[HEADER_WORDS + index * SEQUENCE_WORDS + SequenceField.mask] = step[Header.words];
-    step.set(masks.memory.mask, step[Header.words]);
-    step[Header.words] += masks.memory.mask.length;
-  }
-  step[Header.samplesOnly] = 1;
-  return step.subarray(0, step[Header.words]);
+  return late;
 }

@@ -3,7 +3,7 @@ import type { GenerationRequest, StepReport } from "./api.js";
 import type { Batch } from "./batch.js";
 import { MaskChannel, type MaskMemory } from "./mask-channel.js";
 import { Scheduler, type SchedulerOptions } from "./scheduler.js";
-import { encodeStep, forwardHalf, sampleHalf } from "./step-encoder.js";
+import { encodeMasks, encodeStep } from "./step-encoder.js";
 
 export type Command =
   | { kind: "add"; id: number; request: GenerationRequest; masks?: MaskMemory; submittedAt: number }
@@ -19,6 +19,8 @@ export interface Update {
 export interface StepDevice {
   /** Copies the step and starts it. */
   run(step: Int32Array): void;
+  /** Gives the newest step its masks, without which it does not sample. */
+  resume(lateWords: Int32Array): void;
   /** Waits for the oldest step, copies out its results, and returns the milliseconds that it took. */
   wait(results?: Int32Array): number;
 }
@@ -72,9 +74,9 @@ export class StepLoop {
     this.countedUntil ??= process.uptime();
     const batch = this.scheduler.schedule();
     if (batch.tokens > 0) {
-      const step = encodeStep(batch, this.step);
-      if (batch.masked.length === 0) this.device.run(step);
-      else this.runSplit(batch);
+      const started = performance.now();
+      this.device.run(encodeStep(batch, this.step));
+      if (batch.masked.length > 0) this.supplyMasks(batch, started);
       if (this.inFlight.push(batch) < this.options.stepsInFlight) return true;
     }
     const oldest = this.inFlight.shift();
@@ -90,22 +92,20 @@ export class StepLoop {
   }
 
   /** A mask needs the previous step's token, so it is computed while this step's forward pass runs. */
-  private runSplit(batch: Batch): void {
-    let forwardStart = performance.now();
-    this.device.run(forwardHalf(this.step));
+  private supplyMasks(batch: Batch, started: number): void {
+    let forwardStart = started;
     for (const earlier of this.inFlight.splice(0)) {
       this.complete(earlier);
       forwardStart = performance.now();
     }
     const hiddenMs = Number.isFinite(this.shortestStepMs) ? MASK_SHARE_OF_STEP * this.shortestStepMs : 0;
     this.scheduler.collectMasks(batch, Math.max(forwardStart + hiddenMs, performance.now() + LEAST_MASK_WAIT_MS));
-    this.device.run(sampleHalf(batch, this.step));
+    this.device.resume(encodeMasks(batch, this.step));
   }
 
   private complete(batch: Batch): void {
     const countedUntil = this.countedUntil as number;
-    const forwardMs = batch.masked.length > 0 ? this.device.wait() : 0;
-    const stepMs = forwardMs + this.device.wait(this.results);
+    const stepMs = this.device.wait(this.results);
     this.shortestStepMs = Math.min(stepMs, STEP_TIME_GROWTH * this.shortestStepMs);
     const deviceSeconds = stepMs / 1000;
     const hostGapSeconds = Math.max(0, process.uptime() - countedUntil - deviceSeconds);

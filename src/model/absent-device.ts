@@ -19,6 +19,7 @@ export function absentDevice(traits: DeviceTraits): NativeDevice {
     compile: refuse,
     release: refuse,
     run: refuse,
+    resume: refuse,
     wait: refuse,
   };
 }

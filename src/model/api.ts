@@ -56,6 +56,8 @@ export interface LoadedModel {
 export interface StepRunner {
   /** Picks the program that fits the step, and starts it. */
   run(step: Int32Array): void;
+  /** As `NativeDevice.resume`. */
+  resume(lateWords: Int32Array): void;
   /** As `NativeDevice.wait`. */
   wait(results?: Int32Array): number;
 }

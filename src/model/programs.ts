@@ -5,7 +5,6 @@ import { listProgramShapes, type ProgramShape, pickProgram } from "../program/bu
 import { DTYPE_BYTES, type Op } from "../program/ops.js";
 import { planArena } from "../program/planner.js";
 import { Recorder } from "../program/recorder.js";
-import { Header } from "../program/step-layout.js";
 import { tensorBytes } from "../program/tensors.js";
 import type { ModelPlan, StepRunner } from "./api.js";
 
@@ -55,10 +54,9 @@ export class Programs {
     this.shard.cache.pool.place(blockCount, (bytes) => device.allocate(bytes));
     this.shard.states.place(stateCount, (bytes) => device.allocate(bytes));
     const programs = shapes.map((_, index) => this.compile(index));
-    // One launch each, so they need no graph.
-    const samplers = this.recordings.map((ops) => device.compile(ops.slice(-1), { capture: false }));
     return {
-      run: (step) => device.run((step[Header.samplesOnly] ? samplers : programs)[pickProgram(shapes, step)], step),
+      run: (step) => device.run(programs[pickProgram(shapes, step)], step),
+      resume: (lateWords) => device.resume(lateWords),
       wait: (results) => device.wait(results),
     };
   }

@@ -88,6 +88,11 @@ export interface NativeDevice {
   release(program: ProgramId): void;
   /** Copies the step and starts it, with at most MAX_STEPS_IN_FLIGHT not yet waited for. `pack` ops need no step. */
   run(program: ProgramId, step?: Int32Array): void;
+  /**
+   * A step with late words stops before its program's first sample op, and no other can start. This gives it those
+   * words and runs the rest. So a mask, which needs the previous step's token, is computed during the forward pass.
+   */
+  resume(lateWords: Int32Array): void;
   /** Waits for the oldest step, copies out its results, and returns the milliseconds that the device spent on it. */
   wait(results?: Int32Array): number;
   close(): void;

@@ -13,8 +13,8 @@ export const Header = {
   rowSequences: 4,
   /** Offset of the output records. */
   outputRecords: 5,
-  /** 1 runs only the sample op, on the logits that the previous step left. That step had the same rows and outputs. */
-  samplesOnly: 6,
+  /** How many more words follow the step through `resume`, or 0. The first repeats this count, and the rest are masks. */
+  lateWords: 6,
 } as const;
 export const HEADER_WORDS = 8;
 
@@ -111,7 +111,7 @@ export const ResultField = {
 export const RESULT_WORDS = ResultField.match + 1;
 export const FAILED_TOKEN = -1;
 
-/** The scheduler keeps two in flight, and the older may have been split in two. */
+/** The scheduler keeps two in flight, and a rank that follows it may lag by one. */
 export const MAX_STEPS_IN_FLIGHT = 3;
 
 /** What no step exceeds. Devices reserve their memory by it. */

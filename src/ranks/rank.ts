@@ -10,7 +10,7 @@ import {
   loadAddon,
   type NativeDevice,
 } from "../program/addon.js";
-import { MAX_STEPS_IN_FLIGHT } from "../program/step-layout.js";
+import { Header, MAX_STEPS_IN_FLIGHT } from "../program/step-layout.js";
 import { isAborted, Word, waitForChange } from "./control.js";
 import { publishStep, receiveSteps } from "./step-channel.js";
 
@@ -78,6 +78,10 @@ export class Rank {
         if (this.group.size > 1) publishStep(control, options.steps, step);
         runner.run(step);
       },
+      resume: (lateWords): void => {
+        if (this.group.size > 1) publishStep(control, options.steps, lateWords);
+        runner.resume(lateWords);
+      },
       wait: (results): number => {
         const milliseconds = runner.wait(results);
         Atomics.add(control, Word.stepsCompleted, 1);
@@ -98,9 +102,12 @@ export class Rank {
   /** Any other rank: runs the same steps, and waits for one only when the device can take no more. */
   follow(steps: Int32Array): void {
     let inFlight = 0;
-    for (const step of receiveSteps(this.control, steps, this.group.rank)) {
-      this.runner.run(step);
-      if (++inFlight < MAX_STEPS_IN_FLIGHT) continue;
+    let paused = false;
+    for (const words of receiveSteps(this.control, steps, this.group.rank)) {
+      if (paused) this.runner.resume(words);
+      else this.runner.run(words);
+      paused = !paused && words[Header.lateWords] > 0;
+      if (paused || ++inFlight < MAX_STEPS_IN_FLIGHT) continue;
       this.runner.wait();
       inFlight--;
     }

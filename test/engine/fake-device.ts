@@ -100,8 +100,7 @@ export class FakeDevice {
   readonly steps: [number, number][][] = [];
   readonly queue: Int32Array[] = [];
   splitSteps = 0;
-  /** Of the last step's rows. They stand in for its logits. */
-  private keys: number[] = [];
+  private paused = false;
   /** Whether the draft for a position is right. */
   guessesRight = (position: number) => hash(position, this.steps.length) % 4 > 0;
   /** What a lookup reports after each draw. */
@@ -135,20 +134,28 @@ export class FakeDevice {
     for (const count of ["words", "tokens", "sequences", "outputs"] as const) {
       assert.ok(step[Header[count]] >= 1 && step[Header[count]] <= limits[count], `${count} is outside its limit`);
     }
-    assert.ok(this.queue.push(step.slice()) <= MAX_STEPS_IN_FLIGHT, "too many programs in flight");
-    assert.ok(this.queue.filter((other) => !other[Header.samplesOnly]).length <= stepsInFlight, "too many steps");
-    if (step[Header.samplesOnly]) {
-      this.splitSteps++;
-      return;
-    }
+    assert.ok(!this.paused, "the last step still lacks its masks");
+    assert.ok(this.queue.push(step.slice()) <= Math.min(stepsInFlight, MAX_STEPS_IN_FLIGHT), "too many steps");
+    assert.ok(step.length + step[Header.lateWords] <= limits.words, "the masks are outside the limit");
+    this.paused = step[Header.lateWords] > 0;
     const sequences = this.sequencesOf(step);
     assert.equal(new Set(sequences.map(({ slot }) => slot)).size, sequences.length, "a slot is used twice");
     this.steps.push(sequences.map(({ position, rowCount }) => [position, rowCount]));
   }
 
+  resume(lateWords: Int32Array) {
+    const step = this.queue.pop() as Int32Array;
+    assert.ok(this.paused);
+    assert.deepEqual([lateWords.length, lateWords[0]], [step[Header.lateWords], step[Header.lateWords]]);
+    this.queue.push(Int32Array.from([...step, ...lateWords]));
+    this.paused = false;
+    this.splitSteps++;
+  }
+
   /** A step runs only now, as late as a real device could run it. */
   wait(results: Int32Array = new Int32Array(this.options.limits.outputs * RESULT_WORDS)) {
     const step = this.queue.shift() as Int32Array;
+    assert.equal(step.length, step[Header.words] + step[Header.lateWords], "waiting for a paused step");
     const sequences = this.sequencesOf(step).map((sequence) => this.rewind(step, sequence));
     for (const { slot, newTokens, newTokenPosition, newTokenCount } of sequences) {
       for (let i = 0; i < newTokenCount; i++) {
@@ -160,11 +167,15 @@ export class FakeDevice {
       const sequence = sequences[index];
       assert.ok(row >= sequence.firstRow && row < sequence.firstRow + sequence.rowCount);
       const position = sequence.position + row - sequence.firstRow;
-      const key = step[Header.samplesOnly] ? this.keys[row] : this.attend(step, sequence, position);
+      const key = this.attend(step, sequence, position);
       return { sequence, position, key };
     });
-    this.keys = rows.map(({ key }) => key);
-    if (this.options.stateCount > 0 && !step[Header.samplesOnly]) this.advanceStates(step, sequences);
+    if (this.options.stateCount > 0)
+      this.advanceStates(
+        step,
+        sequences,
+        rows.map(({ key }) => key),
+      );
 
     const floats = new Float32Array(results.buffer);
     results.fill(-7);
@@ -206,7 +217,7 @@ export class FakeDevice {
     return { ...sequence, position: position - pendingDrafts + accepted, state: step[earlierStates + accepted] };
   }
 
-  private advanceStates(step: Int32Array, sequences: SequenceRecord[]) {
+  private advanceStates(step: Int32Array, sequences: SequenceRecord[], keys: number[]) {
     const savedBy = ({ savedStates, savedStateCount }: SequenceRecord) => [
       ...step.subarray(savedStates, savedStates + savedStateCount),
     ];
@@ -222,7 +233,7 @@ export class FakeDevice {
       assert.ok(saved.includes(state) || !written.includes(state), "a state is written while another reads it");
       if (position === 0) assert.equal(state, NO_STATE);
       else assert.equal(this.states.get(state), this.cache.get(this.cellOf(step, sequence, position - 1))?.key);
-      for (const [i, slot] of saved.entries()) this.states.set(slot, this.keys[firstRow + rowCount - saved.length + i]);
+      for (const [i, slot] of saved.entries()) this.states.set(slot, keys[firstRow + rowCount - saved.length + i]);
       for (const slot of scratchOf(sequence)) this.states.set(slot, -1);
     }
   }

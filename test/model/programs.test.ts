@@ -46,18 +46,6 @@ describe("buckets", () => {
     expect([choose(1, 1), choose(3, 3), choose(257, 257)]).toEqual(["graph 1", "graph 4", "graph 300"]);
     expect([choose(2, 1), choose(16, 15), choose(17, 16)]).toEqual(["direct 16", "direct 16", "direct 2048"]);
   });
-
-  test("the second half of a split step samples the logits of the first, with no graph", async () => {
-    const { device, runner } = await compile("bf16");
-    const run = (tokens: number, samplesOnly: number) => {
-      const fields = { [Header.tokens]: tokens, [Header.sequences]: tokens, [Header.samplesOnly]: samplesOnly };
-      runner.run(Object.assign(new Int32Array(8), fields));
-      return device.programs.get(device.lastRun);
-    };
-    for (const tokens of [1, 40])
-      expect(run(tokens, 1)).toEqual({ ops: run(tokens, 0)?.ops.slice(-1), capture: false });
-  });
-
   test.each([
     ["eager", { eager: true }, GPU_TRAITS, [16, 2048]],
     ["without graphs", {}, { ...GPU_TRAITS, graphs: false }, [2048]],

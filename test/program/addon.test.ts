@@ -195,7 +195,8 @@ describe("run", () => {
     ["an output's row is 2", stepWith({ outputs: [{ ...draw, row: 2 }] })],
     ["top count is 13", stepWith({ outputs: [{ ...draw, topCount: 13 }] })],
     ["the list of blocks", withWord(HEADER_WORDS + SequenceField.blocks, 2 ** 31 - 1)],
-    ["the list of mask words", withWord(HEADER_WORDS + SequenceField.mask, stepWith({}).length)],
+    ["the offset of mask words", withWord(HEADER_WORDS + SequenceField.mask, stepWith({}).length)],
+    ["the count of late words is 200", withWord(Header.lateWords, 200)],
     ["the list of outputs", withWord(Header.outputRecords, -3)],
     ["have 1 of its 2 rows", withWord(HEADER_WORDS + SequenceField.rowCount, 1)],
     ["is listed under sequence 1", withWord(stepWith({})[Header.rowSequences], 1)],
@@ -212,7 +213,7 @@ describe("run", () => {
   test("keeps three steps in flight, each with its own results", () => {
     device.run(program, stepWith({ allowed: [4] }));
     device.run(program, stepWith({ allowed: [9] }));
-    device.run(program, stepWith({ mask: [1 << 7] }));
+    device.run(program, stepWith({ allowed: [7] }));
     expect(() => device.run(program, stepWith({}))).toThrow("3 steps are already in flight");
     expect(() => device.wait(new Int32Array(RESULT_WORDS - 1))).toThrow("no room for 1 outputs");
     for (const token of [4, 9, 7]) {
@@ -220,6 +221,18 @@ describe("run", () => {
       expect(device.wait(results)).toBeGreaterThan(0);
       expect(results[0]).toBe(token);
     }
+  });
+
+  test("a step samples only once its masks have come, and nothing overtakes it", () => {
+    const results = new Int32Array(RESULT_WORDS);
+    device.run(program, stepWith({ mask: [1 << 3] }));
+    expect(() => device.run(program, stepWith({}))).toThrow("has not been resumed");
+    expect(() => device.wait(results)).toThrow("has not been resumed");
+    expect(() => device.resume(Int32Array.of(1))).toThrow("expects 2 late words, not 1");
+    device.resume(Int32Array.of(2, 1 << 7));
+    expect(() => device.resume(Int32Array.of(2, 1))).toThrow("no step can be resumed");
+    device.wait(results);
+    expect(results[0]).toBe(7);
   });
 
   test("refuses a program that was released, or whose buffer was freed", () => {
@@ -245,15 +258,14 @@ describe("run", () => {
     const damage = fc.array(fc.tuple(fc.nat(step.length - 1), word), { minLength: 1, maxLength: 3 });
     let accepted = 0;
     const attempt = (changes: [number, number][]) => {
+      const damaged = changes.reduce((words, [index, value]) => words.with(index, value), step);
       try {
-        device.run(
-          program,
-          changes.reduce((words, [index, value]) => words.with(index, value), step),
-        );
+        device.run(program, damaged);
       } catch (error) {
         expect((error as Error).message).toMatch(/^step: /);
         return;
       }
+      if (damaged[Header.lateWords] > 0) device.resume(new Int32Array(damaged[Header.lateWords]));
       device.wait();
       accepted++;
     };

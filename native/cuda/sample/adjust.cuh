@@ -1,4 +1,4 @@
-// Allowed tokens, masks, biases and penalties. Each block of a team adjusts the tokens that it owns.
+// Allowed tokens, biases and penalties. Each block of a team adjusts the tokens that it owns.
 #pragma once
 
 #include "core/step.h"
@@ -18,7 +18,7 @@ __device__ inline void adjustLogits(const Team& team, const Step& step, const Se
   };
   const auto inHistory = [&](int i) { return history[i]; };
   const auto forDistinct = [&](int first, auto visit) {
-    for (int i = threadIdx.x; i < ceilDivide(team.endToken - team.firstToken, 32); i += kTeamThreads) seen[i] = 0;
+    for (int i = threadIdx.x; i < team.bitWords(); i += kTeamThreads) seen[i] = 0;
     __syncthreads();
     forOwned(first, length, inHistory, [&](int, int token) {
       const uint32_t bit = 1u << token % 32;
@@ -26,13 +26,12 @@ __device__ inline void adjustLogits(const Team& team, const Step& step, const Se
     });
   };
 
-  team.forEach(logits, [&](int token, float logit) {
-    adjusted[token] = sequence.allowedCount > 0 || step.masksOut(sequence, token) ? -INFINITY : logit;
-  });
+  team.forEach({logits},
+               [&](int token, float logit) { adjusted[token] = sequence.allowedCount > 0 ? -INFINITY : logit; });
   __syncthreads();
   forOwned(
       0, sequence.allowedCount, [&](int i) { return step.at(sequence.allowed)[i]; },
-      [&](int, int token) { adjusted[token] = step.masksOut(sequence, token) ? -INFINITY : logits[token]; });
+      [&](int, int token) { adjusted[token] = logits[token]; });
   const TokenValue* biases = step.at<TokenValue>(sequence.biases);
   forOwned(
       0, sequence.biasCount, [&](int i) { return biases[i].token; },

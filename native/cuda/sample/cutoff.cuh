@@ -51,7 +51,7 @@ __device__ inline Crossing findCrossing(float2 bins, float target, bool relative
 }
 
 // Among tokens within `limit` steps, the distance at which `target` tokens, or that share of the mass, is reached.
-__device__ inline int findCutoff(const Team& team, const float* logits, Distance distance, int limit, float target,
+__device__ inline int findCutoff(const Team& team, Logits logits, Distance distance, int limit, float target,
                                  bool byMass) {
   // Integer atomics are native and have no order. So mass is counted in fixed point, relative to the near edge
   // of its coarse bin, which keeps both the precision and a whole vocabulary within 32 bits.

@@ -24,13 +24,13 @@ struct Candidate {
 };
 
 // This thread's best. NaN counts as +Infinity, so that a broken row always shows.
-__device__ Candidate bestOf(const Team& team, const float* logits) {
+__device__ Candidate bestOf(const Team& team, Logits logits) {
   Candidate best;
   team.forEach(logits, [&](int token, float logit) { best.consider({fminf(logit, INFINITY), token}); });
   return best;
 }
 
-__device__ int draw(Team& team, const Sequence& sequence, int position, const float* logits, Candidate best) {
+__device__ int draw(Team& team, const Sequence& sequence, int position, Logits logits, Candidate best) {
   if (!isfinite(best.value)) return kFailedToken;
   if (sequence.temperature == 0) return best.token;
   const Distance distance{best.value, fminf(1 / sequence.temperature, 3e38f)};
@@ -57,7 +57,7 @@ __device__ void reportLogprobs(Team& team, const float* logits, int token, Candi
                                Result& result) {
   const float chosen = logits[token];
   float2 sums{};  // mass, and tokens likelier than the chosen one
-  team.forEach(logits, [&](int, float logit) { sums.x += __expf(logit - best.value), sums.y += logit > chosen; });
+  team.forEach({logits}, [&](int, float logit) { sums.x += __expf(logit - best.value), sums.y += logit > chosen; });
   sums = team.reduce(sums, Sum{});
   const float largest = best.value, logMass = logf(sums.x);
   if (team.leads()) result.logprob = chosen - largest - logMass, result.rank = 1 + static_cast<int>(sums.y);
@@ -67,7 +67,7 @@ __device__ void reportLogprobs(Team& team, const float* logits, int token, Candi
       // Only the thread that held the last winner has to look again.
       if (mine.token == best.token) {
         mine = {};
-        team.forEach(logits, [&](int other, float logit) {
+        team.forEach({logits}, [&](int other, float logit) {
           if (best.beats({logit, other})) mine.consider({logit, other});
         });
       }
@@ -79,7 +79,7 @@ __device__ void reportLogprobs(Team& team, const float* logits, int token, Candi
 
 __global__ void __launch_bounds__(kTeamThreads)
     sample(SampleOp op, const Step* step, const StepPlan* plan, float* adjustedRows, int teamSize) {
-  extern __shared__ uint32_t seen[];
+  extern __shared__ uint32_t bits[];  // the block's part of the mask, then as many for adjustLogits
   const int index = blockIdx.x / teamSize;
   if (index >= step->outputs) return awaitEarlierKernels();
   const Output output = step->output(index);
@@ -89,18 +89,28 @@ __global__ void __launch_bounds__(kTeamThreads)
   Result& result = plan->results[index];
   const float* logits = op.logits.row<float>(index);
   Team team(teamSize, op.vocabulary);
+  // The mask crosses the bus during the first pass over the logits.
+  const uint32_t* mask =
+      sequence.mask != 0 ? plan->hostStep->at<uint32_t>(sequence.mask) + team.firstToken / 32 : nullptr;
+  const uint32_t firstWord = mask && threadIdx.x < team.bitWords() ? __ldcv(mask + threadIdx.x) : 0;
   awaitEarlierKernels();
 
-  const Candidate mine = bestOf(team, logits), best = team.reduce(mine, Candidate::Better{});
+  const Candidate mine = bestOf(team, {logits}), best = team.reduce(mine, Candidate::Better{});
+  if (mask) {
+    for (int i = threadIdx.x; i < team.bitWords(); i += kTeamThreads)
+      bits[i] = i < kTeamThreads ? firstWord : __ldcv(mask + i);
+    __syncthreads();
+  }
   int token = kFailedToken;
   if (isfinite(best.value) && !output.draws) {
     token = history[position + 1];
   } else if (isfinite(best.value)) {
-    const bool adjusts = sequence.adjustsLogits();
+    const bool adjusts = sequence.adjustsValues();
     float* adjusted = adjustedRows + static_cast<size_t>(index) * op.logits.stride;
-    if (adjusts) adjustLogits(team, *step, sequence, history, position + 1, logits, adjusted, seen);
-    token = draw(team, sequence, position, adjusts ? adjusted : logits,
-                 adjusts ? team.reduce(bestOf(team, adjusted), Candidate::Better{}) : best);
+    if (adjusts) adjustLogits(team, *step, sequence, history, position + 1, logits, adjusted, bits + team.bitWords());
+    const Logits drawn{adjusts ? adjusted : logits, mask ? bits : nullptr};
+    token = draw(team, sequence, position, drawn,
+                 adjusts || mask ? team.reduce(bestOf(team, drawn), Candidate::Better{}) : best);
   }
   if (team.leads()) {
     result.token = token;
@@ -122,8 +132,8 @@ Launch compile(Context& context, const SampleOp& op) {
     if (shape.outputs == 0) return;
     // Even with many outputs a row has two blocks, so that the rows in progress fit in L2 for every pass.
     const int teamSize = !context.hopper ? 1 : shape.outputs <= 12 ? kLargestTeam : shape.outputs <= 32 ? 4 : 2;
-    const size_t seenBytes = (op.vocabulary / teamSize / 32 + 2) * sizeof(uint32_t);
-    context.launch(sample, {dim3(shape.outputs * teamSize), kTeamThreads, seenBytes, teamSize}, op, context.step,
+    const size_t bitBytes = 2 * (op.vocabulary / teamSize / 32 + 2) * sizeof(uint32_t);
+    context.launch(sample, {dim3(shape.outputs * teamSize), kTeamThreads, bitBytes, teamSize}, op, context.step,
                    context.plan, static_cast<float*>(adjusted.get()), teamSize);
   };
 }

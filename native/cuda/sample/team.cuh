@@ -8,6 +8,12 @@ namespace octavo::cuda {
 constexpr int kTeamThreads = 1024;
 constexpr int kLargestTeam = 8;
 
+struct Logits {
+  const float* values;
+  // Shared memory with a bit for each token that the block owns. A token without its bit counts as -Infinity.
+  const uint32_t* mask = nullptr;
+};
+
 class Team {
  public:
   __device__ Team(int size, int vocabulary) : size(size), member(blockIdx.x % size) {
@@ -19,6 +25,8 @@ class Team {
   __device__ bool leads() const { return member == 0 && threadIdx.x == 0; }
   __device__ bool owns(int token) const { return token >= firstToken && token < endToken; }
 
+  __device__ int bitWords() const { return ceilDivide(endToken - firstToken, 32); }
+
   __device__ void synchronize() const { size > 1 ? syncCluster() : __syncthreads(); }
 
   template <typename T>
@@ -28,14 +36,21 @@ class Team {
 
   // Calls visit(token, logit) for this thread's tokens. It reads through L2, where atomics land.
   template <typename Visit>
-  __device__ void forEach(const float* logits, Visit visit) const {
+  __device__ void forEach(Logits logits, Visit visit) const {
     constexpr int kInFlight = 4, kStride = 4 * kTeamThreads;
     for (int first = firstToken + 4 * threadIdx.x; first < endToken; first += kInFlight * kStride) {
       float4 runs[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; i++) {
         if (first + i * kStride < endToken)
-          runs[i] = __ldcg(reinterpret_cast<const float4*>(logits + first + i * kStride));
+          runs[i] = __ldcg(reinterpret_cast<const float4*>(logits.values + first + i * kStride));
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; i++) {
+        if (!logits.mask || first + i * kStride >= endToken) continue;
+        const uint32_t bits = logits.mask[(first + i * kStride - firstToken) / 32] >> first % 32;
+#pragma unroll
+        for (int j = 0; j < 4; j++) (&runs[i].x)[j] = bits >> j & 1 ? (&runs[i].x)[j] : -INFINITY;
       }
 #pragma unroll
       for (int i = 0; i < 4 * kInFlight; i++) {

@@ -45,7 +45,7 @@ function floatBits(value: number): number {
   return new Int32Array(Float32Array.of(value).buffer)[0];
 }
 
-/** Any step that the layout can express, where the engine's encoder makes only those that it schedules. */
+/** Any step that the layout can express, then its late words. The engine's encoder makes only those it schedules. */
 export function buildStep(sequences: readonly StepSequence[]): Int32Array {
   const words = new Array<number>(HEADER_WORDS + sequences.length * SEQUENCE_WORDS).fill(0);
   const append = (list: readonly number[]): number => {
@@ -73,7 +73,6 @@ export function buildStep(sequences: readonly StepSequence[]): Int32Array {
       biasCount: biases.length,
       allowed: append(allowed),
       allowedCount: allowed.length,
-      mask: sequence.mask && append(sequence.mask),
       state: sequence.state ?? NO_STATE,
       savedStates: append(sequence.savedStates ?? []),
       savedStateCount: sequence.savedStates?.length,
@@ -98,6 +97,13 @@ export function buildStep(sequences: readonly StepSequence[]): Int32Array {
   words[Header.rowSequences] = append(owners);
   words[Header.outputRecords] = append(outputs.flat());
   words[Header.words] = words.length;
+  if (sequences.some(({ mask }) => mask)) {
+    const lateStart = append([0]);
+    for (const [index, { mask }] of sequences.entries()) {
+      if (mask) words[HEADER_WORDS + index * SEQUENCE_WORDS + SequenceField.mask] = append(mask);
+    }
+    words[lateStart] = words[Header.lateWords] = words.length - lateStart;
+  }
   return Int32Array.from(words);
 }
 

@@ -10,6 +10,7 @@ import {
   ROW_GROUP,
   type Tensor,
 } from "../../program/ops.js";
+import { Header } from "../../program/step-layout.js";
 import { BUFFER_ALIGNMENT, roundUp, tensorBytes } from "../../program/tensors.js";
 import { type HostTensor, randomTensor } from "./random.js";
 
@@ -96,6 +97,7 @@ export class Testbed {
   run(ops: readonly Op[], step?: Int32Array, capture = false, results?: Int32Array): void {
     const program = this.device.compile(ops, { capture });
     this.device.run(program, step);
+    if (step?.[Header.lateWords]) this.device.resume(step.subarray(step[Header.words]));
     this.device.wait(results);
     this.device.release(program);
   }
