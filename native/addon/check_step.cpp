@@ -58,6 +58,9 @@ void StepBounds::cover(const Op& op) {
   } else if (const auto* attention = std::get_if<AttentionOp>(&op)) {
     coverRows(Extent::tokens, attention->output);
     lower(blocksByBlockSize_.try_emplace(attention->blockSize, INT_MAX).first->second, attention->cache.rows);
+  } else if (const auto* delta = std::get_if<DeltaOp>(&op)) {
+    coverRows(Extent::tokens, delta->output);
+    coverStates(delta->states);
   } else if (const auto* select = std::get_if<SelectOutputsOp>(&op)) {
     coverRows(Extent::tokens, select->input);
     coverRows(Extent::outputs, select->output);

@@ -18,6 +18,9 @@ void check(const SelectOutputsOp& op, const Target& target);
 AttentionOp read(Tag<AttentionOp>, const Fields& op, Views& views);
 void check(const AttentionOp& op, const Target& target);
 
+DeltaOp read(Tag<DeltaOp>, const Fields& op, Views& views);
+void check(const DeltaOp& op, const Target& target);
+
 AllReduceOp read(Tag<AllReduceOp>, const Fields& op, Views& views);
 void check(const AllReduceOp& op, const Target& target);
 AllGatherOp read(Tag<AllGatherOp>, const Fields& op, Views& views);

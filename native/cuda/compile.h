@@ -10,6 +10,7 @@ Launch compile(Context& context, const PackOp& op);
 Launch compile(Context& context, const EmbedOp& op);
 Launch compile(Context& context, const LinearOp& op);
 Launch compile(Context& context, const AttentionOp& op);
+Launch compile(Context& context, const DeltaOp& op);
 Launch compile(Context& context, const AddBiasOp& op);
 Launch compile(Context& context, const SelectOutputsOp& op);
 Launch compile(Context& context, const AllReduceOp& op);

@@ -29,7 +29,15 @@ constexpr int kHalfSharedBytes = 110 * 1024;
 // A compiled op. Ops run one after another, so all ops of a kind can share their scratch memory.
 using Launch = std::function<void(const StepShape&)>;
 
-enum class Scratch { linearInput, linearInputScales, attentionParts, attentionCounters, adjustedLogits, gathered };
+enum class Scratch {
+  linearInput,
+  linearInputScales,
+  attentionParts,
+  attentionCounters,
+  adjustedLogits,
+  deltaChunks,
+  gathered
+};
 
 class Context {
  public:

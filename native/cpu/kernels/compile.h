@@ -10,6 +10,7 @@ Kernel compile(const PackOp& op, Workspace& workspace);
 Kernel compile(const EmbedOp& op, Workspace& workspace);
 Kernel compile(const LinearOp& op, Workspace& workspace);
 Kernel compile(const AttentionOp& op, Workspace& workspace);
+Kernel compile(const DeltaOp& op, Workspace& workspace);
 Kernel compile(const AddBiasOp& op, Workspace& workspace);
 Kernel compile(const SelectOutputsOp& op, Workspace& workspace);
 Kernel compile(const AllReduceOp& op, Workspace& workspace);

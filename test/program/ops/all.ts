@@ -1,4 +1,5 @@
 import { defineAttentionCases } from "./attention.js";
+import { defineDeltaCases } from "./delta.js";
 import { defineLinearCases } from "./linear.js";
 import { defineLookupCases } from "./lookup.js";
 import { definePackCases } from "./pack.js";
@@ -12,5 +13,6 @@ export function defineOpTests(targets: readonly Target[]) {
   defineLookupCases(define);
   defineLinearCases(define);
   defineAttentionCases(define);
+  defineDeltaCases(define);
   defineSampleCases(define);
 }

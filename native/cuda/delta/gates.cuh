@@ -1,0 +1,42 @@
+// The scalar functions that both forms share.
+#pragma once
+
+#include "core/ops/delta.h"
+#include "cuda/numeric.cuh"
+
+namespace octavo::cuda {
+
+__device__ inline float sigmoidOf(float x) { return fastReciprocal(1 + fastExp2(-kLog2E * x)); }
+
+__device__ inline float outputGate(const DeltaOp& op, float gate) {
+  return sigmoidOf(gate) * (op.gateActivation == DeltaOp::silu ? gate : 1);
+}
+
+__device__ inline float decayRate(const DeltaOp& op, int head) { return expf(op.decayLog.row<float>(0)[head]); }
+
+// The base-2 logarithm of a row's decay. The floor changes no result, and keeps sums of these precise.
+__device__ inline float logDecay(float rate, float biased) {
+  constexpr float kFloor = -40;
+  const float x = biased * kLog2E, small = fastExp2(-fabsf(x));
+  const float series = small * (kLog2E + small * (-kLog2E / 2 + small * (kLog2E / 3)));
+  const float softplus = fmaxf(x, 0) + (small < 1.f / 64 ? series : __log2f(1 + small));
+  return -rate * softplus < kFloor ? kFloor : -rate * softplus;
+}
+
+// What brings a convolved query or key to its length.
+template <int kSize>
+__device__ float lengthFactor(int part, float squares) {
+  return rsqrtf((squares + kDeltaLengthEpsilon) * (part == kDeltaQuery ? kSize : 1));
+}
+
+template <int kSize>
+__device__ bf16* recentInput(const DeltaOp& op, int slot, int head, int row, int part) {
+  return op.recentInputs.row<bf16>(slot) + ((head * kDeltaRecentRows + row) * kDeltaParts + part) * kSize;
+}
+
+template <int kSize>
+__device__ float* stateOf(const DeltaOp& op, int slot, int head) {
+  return op.states.row<float>(slot) + head * kSize * kSize;
+}
+
+}  // namespace octavo::cuda
