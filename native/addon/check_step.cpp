@@ -55,6 +55,8 @@ void StepBounds::cover(const Op& op) {
     if (embed->positions) lower(positions_, embed->positions.rows);
   } else if (const auto* linear = std::get_if<LinearOp>(&op)) {
     coverRows(linear->extent, linear->output);
+  } else if (const auto* experts = std::get_if<ExpertsOp>(&op)) {
+    coverRows(Extent::tokens, experts->output);
   } else if (const auto* attention = std::get_if<AttentionOp>(&op)) {
     coverRows(Extent::tokens, attention->output);
     lower(blocksByBlockSize_.try_emplace(attention->blockSize, INT_MAX).first->second, attention->cache.rows);

@@ -10,6 +10,9 @@ void check(const LinearOp& op, const Target& target);
 AddBiasOp read(Tag<AddBiasOp>, const Fields& op, Views& views);
 void check(const AddBiasOp& op, const Target& target);
 
+ExpertsOp read(Tag<ExpertsOp>, const Fields& op, Views& views);
+void check(const ExpertsOp& op, const Target& target);
+
 EmbedOp read(Tag<EmbedOp>, const Fields& op, Views& views);
 void check(const EmbedOp& op, const Target& target);
 SelectOutputsOp read(Tag<SelectOutputsOp>, const Fields& op, Views& views);

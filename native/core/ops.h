@@ -6,13 +6,14 @@
 #include "core/ops/attention.h"
 #include "core/ops/collectives.h"
 #include "core/ops/delta.h"
+#include "core/ops/experts.h"
 #include "core/ops/linear.h"
 #include "core/ops/lookup.h"
 #include "core/ops/sample.h"
 
 namespace octavo {
 
-using Op = std::variant<PackOp, EmbedOp, LinearOp, AttentionOp, DeltaOp, SelectOutputsOp, AllReduceOp, AllGatherOp,
-                        SendOp, ReceiveOp, RecordTokensOp, SampleOp, AddBiasOp>;
+using Op = std::variant<PackOp, EmbedOp, LinearOp, ExpertsOp, AttentionOp, DeltaOp, SelectOutputsOp, AllReduceOp,
+                        AllGatherOp, SendOp, ReceiveOp, RecordTokensOp, SampleOp, AddBiasOp>;
 
 }  // namespace octavo

@@ -38,7 +38,8 @@ struct Workspace {
 
   ThreadPool pool;
   Scratch shared{1};
-  Scratch local;  // A part for each thread.
+  Scratch aroundLinears{1};  // For an op that runs linears, which use the other two.
+  Scratch local;             // A part for each thread.
   PerGroup<std::unique_ptr<CpuGroup>> groups;
   Result* results = nullptr;  // Of the step that is running.
 };

@@ -9,6 +9,7 @@ namespace octavo::cuda {
 Launch compile(Context& context, const PackOp& op);
 Launch compile(Context& context, const EmbedOp& op);
 Launch compile(Context& context, const LinearOp& op);
+Launch compile(Context& context, const ExpertsOp& op);
 Launch compile(Context& context, const AttentionOp& op);
 Launch compile(Context& context, const DeltaOp& op);
 Launch compile(Context& context, const AddBiasOp& op);

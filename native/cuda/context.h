@@ -36,6 +36,7 @@ enum class Scratch {
   attentionCounters,
   adjustedLogits,
   deltaChunks,
+  experts,
   gathered
 };
 

@@ -21,6 +21,7 @@ StepShape capacityOf(const std::vector<Op>& ops, const StepLimits& limits, Decod
     if (auto* embed = std::get_if<EmbedOp>(&op)) fit(shape.tokens, embed->output);
     if (auto* attention = std::get_if<AttentionOp>(&op)) fit(shape.tokens, attention->output);
     if (auto* delta = std::get_if<DeltaOp>(&op)) fit(shape.tokens, delta->output);
+    if (auto* experts = std::get_if<ExpertsOp>(&op)) fit(shape.tokens, experts->output);
     if (auto* add = std::get_if<AddBiasOp>(&op)) fit(shape.tokens, add->tensor);
     if (auto* select = std::get_if<SelectOutputsOp>(&op)) fit(shape.outputs, select->output);
     if (auto* sample = std::get_if<SampleOp>(&op)) fit(shape.outputs, sample->logits);

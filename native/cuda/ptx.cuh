@@ -160,6 +160,20 @@ __device__ inline void copyBulk(uint32_t target, const void* source, int bytes, 
              : "memory");
 }
 
+// The bytes land at the same place, and on the same barrier, in both blocks of a cluster of two.
+__device__ inline void copyBulkToPair(uint32_t target, const void* source, int bytes, Barrier& landed) {
+  HOPPER_ASM(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+      "%4;" : : "r"(target),
+      "l"(source), "r"(bytes), "r"(landed.address()), "h"(uint16_t{0b11}) : "memory");
+}
+
+__device__ inline void storeBulk(void* target, uint32_t source, int bytes) {
+  HOPPER_ASM(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n cp.async.bulk.commit_group;" : : "l"(target),
+      "r"(source), "r"(bytes) : "memory");
+}
+
 __device__ inline void prefetchTensorMap(const void* map) { HOPPER_ASM("prefetch.tensormap [%0];" ::"l"(map)); }
 
 __device__ inline void copyBox(uint32_t target, const void* map, int x, int y, Barrier& landed, uint64_t policy) {

@@ -84,6 +84,9 @@ class Turns {
 #define NAMES_64 NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39" TEN_NAMES(4) TEN_NAMES(5) ",%60,%61,%62,%63"
 #define NAMES_96 NAMES_64 ",%64,%65,%66,%67,%68,%69" TEN_NAMES(7) TEN_NAMES(8) ",%90,%91,%92,%93,%94,%95"
 #define NAMES_128 NAMES_96 ",%96,%97,%98,%99" TEN_NAMES(10) TEN_NAMES(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define NAMES_48 NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define NAMES_80 NAMES_64 ",%64,%65,%66,%67,%68,%69" TEN_NAMES(7)
+#define NAMES_112 NAMES_96 ",%96,%97,%98,%99" TEN_NAMES(10) ",%110,%111"
 #define SUMS_4(i) "+f"(sums[(i) / 4][0]), "+f"(sums[(i) / 4][1]), "+f"(sums[(i) / 4][2]), "+f"(sums[(i) / 4][3])
 #define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
@@ -91,6 +94,9 @@ class Turns {
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
 #define SUMS_96(i) SUMS_64(i), SUMS_32(i + 64)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
+#define SUMS_48(i) SUMS_32(i), SUMS_16(i + 32)
+#define SUMS_80(i) SUMS_64(i), SUMS_16(i + 64)
+#define SUMS_112(i) SUMS_96(i), SUMS_16(i + 96)
 #define PRODUCT(shape, N, operands, keep, flags) \
   HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, " keep ", 0; wgmma.mma_async.sync.aligned." shape \
              " {" NAMES_##N "}, " operands ", keep, " flags "; }" : SUMS_##N(0) : "l"(a.descriptor()), \
@@ -109,8 +115,11 @@ class Turns {
 DEFINE_PRODUCT(16, 8, "%8, %9", "%10")
 DEFINE_PRODUCT(32, 16, "%16, %17", "%18")
 DEFINE_PRODUCT(64, 32, "%32, %33", "%34")
+DEFINE_PRODUCT(96, 48, "%48, %49", "%50")
 DEFINE_PRODUCT(128, 64, "%64, %65", "%66")
+DEFINE_PRODUCT(160, 80, "%80, %81", "%82")
 DEFINE_PRODUCT(192, 96, "%96, %97", "%98")
+DEFINE_PRODUCT(224, 112, "%112, %113", "%114")
 DEFINE_PRODUCT(256, 128, "%128, %129", "%130")
 // sums[64 × columns] += a[64 × 16] · b[16 × columns] in bf16, with `a` as in multiplyAdd and `b` transposed.
 #define DEFINE_REGISTER_PRODUCT(columns, N, operands) \

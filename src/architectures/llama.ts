@@ -2,6 +2,7 @@ import type { Config } from "../checkpoint/config.js";
 import { Attention, type HeadShape, type QueryKeyValue, stackedHeads } from "../layers/attention.js";
 import { Decoder, type DecoderLayer } from "../layers/decoder.js";
 import { ACTIVATIONS, type ChannelRows, Mlp } from "../layers/mlp.js";
+import { Moe, type MoeSpec } from "../layers/moe.js";
 import { rmsNorm } from "../layers/norm.js";
 import { readRope } from "../layers/rope.js";
 import type { Shard } from "../layers/shard.js";
@@ -19,6 +20,8 @@ export interface LlamaVariant {
   headNorms?: boolean;
   /** How many keys a query sees; 0 means all. */
   window?: (layer: number) => number;
+  /** A layer's experts, or nothing where it has a plain MLP. */
+  experts?: (layer: number) => Pick<MoeSpec, "routing" | "width"> | undefined;
   gains?: { embedding: number; scores: number; branch: number; logits: number };
 }
 
@@ -55,11 +58,12 @@ function readGateUp(modules: ModuleReader, prefix: string, width: number, read: 
 export function llamaFamily(config: Config, variant: LlamaVariant): Architecture {
   const { biases = {}, defaults = {}, gains } = variant;
   const hidden = checkWidth(config, "hidden_size", config.count("hidden_size"));
-  const width = config.count("intermediate_size");
   const vocabularySize = config.count("vocab_size");
   const shape = readHeads(config, hidden, defaults.headSize);
   const layerCount = config.count("num_hidden_layers", undefined, LAYER_LIMIT);
   const windows = Array.from({ length: layerCount }, (_, layer) => variant.window?.(layer) ?? 0);
+  const experts = windows.map((_, layer) => variant.experts?.(layer));
+  const width = experts.every(Boolean) ? 0 : config.count("intermediate_size");
   const epsilon = config.positive("rms_norm_eps", 1e-6);
   const activation = config.lookUp("hidden_act", ACTIVATIONS, "silu");
   const tied = config.flag("tie_word_embeddings", false);
@@ -93,8 +97,10 @@ export function llamaFamily(config: Config, variant: LlamaVariant): Architecture
       scale: gains?.scores ?? shape.headSize ** -0.5,
       window: windows[layer],
     });
+    const norm = rmsNorm(shard, `${prefix}.post_attention_layernorm`, hidden, epsilon);
+    if (experts[layer]) return [attention, new Moe(shard, { name: `${prefix}.mlp`, norm, hidden, ...experts[layer] })];
     const mlp = new Mlp(shard, {
-      norm: rmsNorm(shard, `${prefix}.post_attention_layernorm`, hidden, epsilon),
+      norm,
       activation,
       inputs: readGateUp(modules, `${prefix}.mlp`, width, projection(biases.mlp)),
       down: back(`${prefix}.mlp.down_proj`, width, biases.mlp),

@@ -7,6 +7,7 @@ import { llama } from "./llama.js";
 import { mistral } from "./mistral.js";
 import { qwen2 } from "./qwen2.js";
 import { qwen3 } from "./qwen3.js";
+import { qwen3Moe } from "./qwen3-moe.js";
 
 /** By `model_type`. */
 const FAMILIES: Record<string, (config: Config) => Architecture> = {
@@ -17,6 +18,7 @@ const FAMILIES: Record<string, (config: Config) => Architecture> = {
   mistral,
   qwen2,
   qwen3,
+  qwen3_moe: qwen3Moe,
 };
 
 export function readArchitecture(config: Config): Architecture & { name: string } {

@@ -1,8 +1,8 @@
-import { lengthOf, span } from "../checkpoint/range.js";
+import { lengthOf, type Range, span } from "../checkpoint/range.js";
 import { type Activation, type Norm, ROW_GROUP, type Tensor } from "../program/ops.js";
 import type { Recorder } from "../program/recorder.js";
 import { roundUp } from "../program/tensors.js";
-import { leadingZeros } from "../quant/layout.js";
+import { leadingZeros, type Piece } from "../quant/layout.js";
 import type { StoredLinear } from "../quant/reader.js";
 import type { Block } from "./decoder.js";
 import { ColumnParallelLinear, RowParallelLinear } from "./linear.js";
@@ -34,6 +34,15 @@ export interface MlpSpec {
   down: StoredLinear;
 }
 
+/** Some channels of each input, in alternate runs from `targetRow` on. */
+export function channelPieces(inputs: readonly ChannelRows[], channels: Range, targetRow: number): Piece[] {
+  return inputs.map(({ source, firstRow = 0 }, index) => ({
+    source,
+    rows: span(firstRow + channels.start, lengthOf(channels)),
+    targetRow: targetRow + index * ROW_GROUP,
+  }));
+}
+
 /** The feed-forward block, split by its inner channels. */
 export class Mlp implements Block {
   private readonly norm: Norm;
@@ -45,11 +54,7 @@ export class Mlp implements Block {
     const channels = splitMlp(down.columns, shard.group);
     // Rows of zeros make the zeros that `down` expects in front: every activation maps 0 to 0.
     const zeros = leadingZeros(down, channels);
-    const pieces = inputs.map(({ source, firstRow = 0 }, index) => ({
-      source,
-      rows: span(firstRow + channels.start, lengthOf(channels)),
-      targetRow: inputs.length * zeros + index * ROW_GROUP,
-    }));
+    const pieces = channelPieces(inputs, channels, inputs.length * zeros);
     const rows = inputs.length * roundUp(zeros + lengthOf(channels), ROW_GROUP);
     this.norm = norm;
     this.activation = activation;

@@ -32,6 +32,10 @@ export function splitMlp(width: number, group: RankGroup): Range {
   return split("MLP channels", width, [SCALE_COLUMNS, MATRIX_ROW_MULTIPLE, ROW_GROUP], group);
 }
 
+export function splitExperts(experts: number, group: RankGroup): Range {
+  return split("experts", experts, [1], group);
+}
+
 /** An all-gather needs equal shards, so the last ranks' shards run past the vocabulary's end. */
 export function splitVocabulary(vocabulary: number, { rank, size }: RankGroup): Range {
   const rows = roundUp(Math.ceil(vocabulary / size), MATRIX_ROW_MULTIPLE);

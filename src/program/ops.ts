@@ -3,6 +3,7 @@
 import type { AttentionOp } from "./ops/attention.js";
 import type { AllGatherOp, AllReduceOp, PeerOp } from "./ops/collectives.js";
 import type { DeltaOp } from "./ops/delta.js";
+import type { ExpertsOp } from "./ops/experts.js";
 import type { AddBiasOp, LinearOp, PackOp } from "./ops/linear.js";
 import type { EmbedOp, RecordTokensOp, SelectOutputsOp } from "./ops/lookup.js";
 import type { SampleOp } from "./ops/sample.js";
@@ -10,6 +11,7 @@ import type { SampleOp } from "./ops/sample.js";
 export * from "./ops/attention.js";
 export * from "./ops/collectives.js";
 export * from "./ops/delta.js";
+export * from "./ops/experts.js";
 export * from "./ops/linear.js";
 export * from "./ops/lookup.js";
 export * from "./ops/operands.js";
@@ -21,6 +23,7 @@ export type Op =
   | LinearOp
   | AttentionOp
   | DeltaOp
+  | ExpertsOp
   | SelectOutputsOp
   | AllReduceOp
   | AllGatherOp

@@ -96,7 +96,7 @@ export class Recorder {
     return this.ops;
   }
 
-  private activation(rows: number, columns: number, dtype = this.dtype): Tensor {
+  activation(rows: number, columns: number, dtype = this.dtype): Tensor {
     return denseTensor(-++this.activationCount, dtype, rows, roundUp(columns, MATRIX_ROW_MULTIPLE));
   }
 }

@@ -21,6 +21,10 @@ function storageOf({ scales }: StoredLinear): string {
   return scales.layout === "block" ? "FP8 with block scales" : "FP8 with tensor or channel scales";
 }
 
+export function storedAlike(sources: readonly StoredLinear[]): boolean {
+  return sources.every((source) => storageOf(source) === storageOf(sources[0]));
+}
+
 function checkFusible([first, ...others]: readonly StoredLinear[]): void {
   const odd = others.find((source) => storageOf(source) !== storageOf(first));
   if (!odd) return;

@@ -65,7 +65,7 @@ export class ModuleReader {
     return { ...shape, weight, scales: readFp8Scales(this.checkpoint, this.format.fp8, module, shape) };
   }
 
-  private vector(name: string, length: number, dummyMean: number): Float32Array {
+  vector(name: string, length: number, dummyMean: number): Float32Array {
     this.checkpoint.suggest(name, { dtype: "F32", shape: [length], mean: dummyMean, deviation: 0.05 });
     return readFloats(this.checkpoint.take(name, FLOAT_TYPES, [length]));
   }

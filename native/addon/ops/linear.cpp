@@ -1,7 +1,7 @@
 #include "core/ops/linear.h"
 
 #include "addon/checks.h"
-#include "addon/views.h"
+#include "addon/ops/weights.h"
 
 namespace octavo {
 
@@ -22,6 +22,15 @@ void checkQuantization(const LinearOp& op, const DeviceTraits& traits) {
   require(op.quantize.scale > 0, "the input's scale must be positive");
 }
 
+}  // namespace
+
+WeightScales readScales(const Fields& parent, Views& views) {
+  if (!parent.has("scales")) return {};
+  const Fields scales = parent.object("scales");
+  return {static_cast<WeightScales::Granularity>(1 + scales.choice("granularity", kWeightGranularities)),
+          views.tensor(scales, "values")};
+}
+
 void checkScales(const WeightScales& scales, const Matrix& weight) {
   require((scales.granularity != WeightScales::none) == (weight.dtype == f8),
           "scales go with f8 weights, and no others");
@@ -32,8 +41,6 @@ void checkScales(const WeightScales& scales, const Matrix& weight) {
   checkGapless(scales.values, "scales");
   checkAligned(scales.values, "scales");
 }
-
-}  // namespace
 
 PackOp read(Tag<PackOp>, const Fields& op, Views& views) {
   return {.source = views.tensor(op, "source"),
@@ -67,6 +74,7 @@ LinearOp read(Tag<LinearOp>, const Fields& op, Views& views) {
                   .input = views.tensor(op, "input"),
                   .norm = views.optionalNorm(op, "norm"),
                   .weight = views.matrix(op, "weight"),
+                  .scales = readScales(op, views),
                   .bias = views.optionalTensor(op, "bias"),
                   .gated = op.flag("gated"),
                   .gain = op.real("gain"),
@@ -74,11 +82,6 @@ LinearOp read(Tag<LinearOp>, const Fields& op, Views& views) {
                   .output = views.tensor(op, "output")};
   linear.outputScale = outputScaleOf(op, linear.output);
   if (op.has("activation")) linear.activation = static_cast<Activation>(1 + op.choice("activation", kActivations));
-  if (op.has("scales")) {
-    const Fields scales = op.object("scales");
-    linear.scales = {static_cast<WeightScales::Granularity>(1 + scales.choice("granularity", kWeightGranularities)),
-                     views.tensor(scales, "values")};
-  }
   if (op.has("quantize")) {
     const Fields quantize = op.object("quantize");
     linear.quantize.granularity =

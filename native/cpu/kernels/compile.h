@@ -9,6 +9,7 @@ namespace octavo::cpu::OCTAVO_ISA {
 Kernel compile(const PackOp& op, Workspace& workspace);
 Kernel compile(const EmbedOp& op, Workspace& workspace);
 Kernel compile(const LinearOp& op, Workspace& workspace);
+Kernel compile(const ExpertsOp& op, Workspace& workspace);
 Kernel compile(const AttentionOp& op, Workspace& workspace);
 Kernel compile(const DeltaOp& op, Workspace& workspace);
 Kernel compile(const AddBiasOp& op, Workspace& workspace);

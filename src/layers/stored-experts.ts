@@ -1,0 +1,48 @@
+import { elementCount, FLOAT_TYPES, STORED_BYTES } from "../checkpoint/stored-tensor.js";
+import type { ModuleReader, StoredLinear } from "../quant/reader.js";
+import type { ChannelRows } from "./mlp.js";
+
+export interface StoredExpert {
+  inputs: readonly [gate: ChannelRows, up: ChannelRows];
+  down: StoredLinear;
+}
+
+export interface ExpertShape {
+  hidden: number;
+  width: number;
+}
+
+export function readExpert(modules: ModuleReader, name: string, { hidden, width }: ExpertShape): StoredExpert {
+  const [gate, up, down] = modules.has(`${name}.w1`) ? ["w1", "w3", "w2"] : ["gate_proj", "up_proj", "down_proj"];
+  const read = (part: string, rows: number, columns: number): StoredLinear =>
+    modules.linear(`${name}.${part}`, { rows, columns }, false);
+  return {
+    inputs: [{ source: read(gate, width, hidden) }, { source: read(up, width, hidden) }],
+    down: read(down, hidden, width),
+  };
+}
+
+/** The matrices of a tensor [count, rows, columns]. */
+function unstack(modules: ModuleReader, name: string, count: number, rows: number, columns: number): StoredLinear[] {
+  const shape = [rows, columns];
+  const stacked = modules.checkpoint.take(name, FLOAT_TYPES, [count, ...shape]);
+  const bytes = elementCount(shape) * STORED_BYTES[stacked.dtype];
+  return Array.from({ length: count }, (_, index) => ({
+    rows,
+    columns,
+    weight: { ...stacked, shape, position: stacked.position + index * bytes },
+  }));
+}
+
+/** Stored as modules `name.0`, `name.1` and so on, or as two tensors that hold them all. */
+export function readExperts(modules: ModuleReader, name: string, count: number, shape: ExpertShape): StoredExpert[] {
+  const { hidden, width } = shape;
+  if (!modules.checkpoint.has(`${name}.gate_up_proj`)) {
+    return Array.from({ length: count }, (_, index) => readExpert(modules, `${name}.${index}`, shape));
+  }
+  const downs = unstack(modules, `${name}.down_proj`, count, hidden, width);
+  return unstack(modules, `${name}.gate_up_proj`, count, 2 * width, hidden).map((source, index) => ({
+    inputs: [{ source }, { source, firstRow: width }],
+    down: downs[index],
+  }));
+}
