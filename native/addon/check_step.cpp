@@ -48,7 +48,8 @@ void StepBounds::coverHistory(const Tensor& history) {
 void StepBounds::coverStates(const Tensor& states) { lower(stateSlots_, states.rows); }
 
 void StepBounds::cover(const Op& op) {
-  needsStep_ |= !std::holds_alternative<PackOp>(op);
+  needsStep_ |= !std::holds_alternative<PackOp>(op) && !std::holds_alternative<QuantizeVectorsOp>(op) &&
+                !std::holds_alternative<DequantizeVectorsOp>(op);
   if (const auto* embed = std::get_if<EmbedOp>(&op)) {
     coverRows(Extent::tokens, embed->output);
     coverHistory(embed->history);

@@ -106,7 +106,7 @@ Napi::Value Device::allocate(const Napi::CallbackInfo& call) {
 Napi::Value Device::allocateMatrix(const Napi::CallbackInfo& call) {
   const Matrix matrix{nullptr, static_cast<DType>(readChoice(Env(), call[0], "dtype", kDTypeNames)),
                       readCount(Env(), call[1], "rows"), readCount(Env(), call[2], "columns")};
-  require(matrix.dtype != DType::i32, "a matrix cannot be i32");
+  require(matrix.dtype != DType::i32 && matrix.dtype != DType::u8, "a matrix cannot be i32 or u8");
   require(
       matrix.rows > 0 && matrix.rows % kMatrixRowMultiple == 0 && matrix.columns > 0 && matrix.columns % kRowGroup == 0,
       "a matrix needs a positive multiple of 16 rows and of 8 columns, not ", matrix.rows, " x ", matrix.columns);

@@ -12,6 +12,9 @@ void check(const AddBiasOp& op, const Target& target);
 
 ExpertsOp read(Tag<ExpertsOp>, const Fields& op, Views& views);
 void check(const ExpertsOp& op, const Target& target);
+QuantizeVectorsOp read(Tag<QuantizeVectorsOp>, const Fields& op, Views& views);
+DequantizeVectorsOp read(Tag<DequantizeVectorsOp>, const Fields& op, Views& views);
+void check(const VectorFp8Operands& op, const Target& target);
 
 EmbedOp read(Tag<EmbedOp>, const Fields& op, Views& views);
 void check(const EmbedOp& op, const Target& target);

@@ -29,6 +29,7 @@ Tensor Views::tensor(const Fields& parent, const char* name) {
   const Buffer& source = buffer(view);
   require(!source.matrix, name, " is a view of a matrix's buffer");
   Tensor tensor{nullptr, dtypeOf(view), view.count("rows"), view.count("columns"), view.count("stride")};
+  require(!isCompressed(tensor.dtype), name, " has a type that only matrices have");
   require(tensor.rows > 0 && tensor.columns > 0, name, " is empty");
   require(tensor.stride >= tensor.columns, name, " has a stride of ", tensor.stride, " for ", tensor.columns,
           " columns");

@@ -10,10 +10,12 @@
 #include "core/ops/linear.h"
 #include "core/ops/lookup.h"
 #include "core/ops/sample.h"
+#include "core/ops/vector_fp8.h"
 
 namespace octavo {
 
-using Op = std::variant<PackOp, EmbedOp, LinearOp, ExpertsOp, AttentionOp, DeltaOp, SelectOutputsOp, AllReduceOp,
-                        AllGatherOp, SendOp, ReceiveOp, RecordTokensOp, SampleOp, AddBiasOp>;
+using Op =
+    std::variant<PackOp, QuantizeVectorsOp, DequantizeVectorsOp, EmbedOp, LinearOp, ExpertsOp, AttentionOp, DeltaOp,
+                 SelectOutputsOp, AllReduceOp, AllGatherOp, SendOp, ReceiveOp, RecordTokensOp, SampleOp, AddBiasOp>;
 
 }  // namespace octavo

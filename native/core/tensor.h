@@ -8,15 +8,20 @@
 
 namespace octavo {
 
-enum class DType { f32, f16, bf16, f8, i32 };
+// Only matrices have the last two, which have no size in bytes.
+enum class DType { f32, f16, bf16, f8, i32, u8, sparseF8, fp4 };
+
+OCTAVO_SHARED constexpr bool isCompressed(DType type) { return type == DType::sparseF8 || type == DType::fp4; }
+OCTAVO_SHARED constexpr bool isQuantized(DType type) { return type == DType::f8 || isCompressed(type); }
 
 OCTAVO_SHARED constexpr int bytesOf(DType type) {
-  return type == DType::f8 ? 1 : type == DType::f16 || type == DType::bf16 ? 2 : 4;
+  return type == DType::f8 || type == DType::u8 ? 1 : type == DType::f16 || type == DType::bf16 ? 2 : 4;
 }
 
 constexpr int kMatrixRowMultiple = 16;
 constexpr int kRowGroup = 8;
 constexpr int kScaleColumns = 128;
+constexpr int kFp4GroupColumns = 16;
 constexpr float kFp8Max = 448.0f;
 constexpr float kSmallestWeightScale = 1e-12f;
 constexpr float kSmallestInputMagnitude = 1e-10f;

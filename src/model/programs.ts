@@ -2,17 +2,15 @@ import type { Decoder } from "../layers/decoder.js";
 import type { Shard } from "../layers/shard.js";
 import type { NativeDevice, ProgramId } from "../program/addon.js";
 import { listProgramShapes, type ProgramShape, pickProgram } from "../program/buckets.js";
-import { DTYPE_BYTES, type Op } from "../program/ops.js";
+import type { Op } from "../program/ops.js";
 import { planArena } from "../program/planner.js";
 import { Recorder } from "../program/recorder.js";
-import { tensorBytes } from "../program/tensors.js";
+import { matrixBytes, tensorBytes } from "../program/tensors.js";
 import type { ModelPlan, StepRunner } from "./api.js";
 
 function weightBytesOf(op: Op): number {
   if (op.op !== "linear") return 0;
-  return (
-    op.weight.rows * op.weight.columns * DTYPE_BYTES[op.weight.dtype] + (op.scales ? tensorBytes(op.scales.values) : 0)
-  );
+  return matrixBytes(op.weight) + (op.scales ? tensorBytes(op.scales.values) : 0);
 }
 
 /** One rank's programs, recorded once, and the working memory that they share. */

@@ -1,6 +1,6 @@
 import { createRequire } from "node:module";
 import { fileURLToPath } from "node:url";
-import type { BufferId, DType, GroupName, Op } from "./ops.js";
+import type { BufferId, GroupName, MatrixType, Op } from "./ops.js";
 import type { StepLimits } from "./step-layout.js";
 
 export interface CudaCard {
@@ -77,7 +77,7 @@ export interface NativeDevice {
   memory(): { freeBytes: number; totalBytes: number };
   /** Zeroed and aligned to 256 bytes. On CPU, pages cost nothing until they are touched. */
   allocate(bytes: number): BufferId;
-  allocateMatrix(dtype: DType, rows: number, columns: number): BufferId;
+  allocateMatrix(dtype: MatrixType, rows: number, columns: number): BufferId;
   /** Programs that use the buffer can no longer run. */
   free(buffer: BufferId): void;
   /** Copies happen after all work so far, and are complete on return. */

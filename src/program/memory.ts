@@ -1,7 +1,7 @@
 import { UserError } from "../errors.js";
 import type { NativeDevice } from "./addon.js";
-import { type BufferId, DTYPE_BYTES, type DType, type Matrix, type Tensor } from "./ops.js";
-import { denseTensor } from "./tensors.js";
+import { type BufferId, DTYPE_BYTES, type DType, type Matrix, type MatrixType, type Tensor } from "./ops.js";
+import { denseTensor, matrixBytes } from "./tensors.js";
 
 /** Allocates on one device, and tells the operator when the model does not fit. */
 export class DeviceMemory {
@@ -16,9 +16,9 @@ export class DeviceMemory {
     return this.reserve(count, () => this.device.allocate(count));
   }
 
-  matrix(dtype: DType, rows: number, columns: number): Matrix {
+  matrix(dtype: MatrixType, rows: number, columns: number): Matrix {
     const allocate = (): BufferId => this.device.allocateMatrix(dtype, rows, columns);
-    return { buffer: this.reserve(rows * columns * DTYPE_BYTES[dtype], allocate), dtype, rows, columns };
+    return { buffer: this.reserve(matrixBytes({ dtype, rows, columns }), allocate), dtype, rows, columns };
   }
 
   zeros(dtype: DType, rows: number, columns: number): Tensor {

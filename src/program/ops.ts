@@ -7,6 +7,7 @@ import type { ExpertsOp } from "./ops/experts.js";
 import type { AddBiasOp, LinearOp, PackOp } from "./ops/linear.js";
 import type { EmbedOp, RecordTokensOp, SelectOutputsOp } from "./ops/lookup.js";
 import type { SampleOp } from "./ops/sample.js";
+import type { DequantizeVectorsOp, QuantizeVectorsOp } from "./ops/vector-fp8.js";
 
 export * from "./ops/attention.js";
 export * from "./ops/collectives.js";
@@ -16,9 +17,12 @@ export * from "./ops/linear.js";
 export * from "./ops/lookup.js";
 export * from "./ops/operands.js";
 export * from "./ops/sample.js";
+export * from "./ops/vector-fp8.js";
 
 export type Op =
   | PackOp
+  | QuantizeVectorsOp
+  | DequantizeVectorsOp
   | EmbedOp
   | LinearOp
   | AttentionOp

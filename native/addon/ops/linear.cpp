@@ -9,8 +9,8 @@ using enum DType;
 
 namespace {
 
-constexpr const char* kWeightGranularities[] = {"row", "block"};
-constexpr const char* kInputGranularities[] = {"static", "token"};
+constexpr const char* kWeightGranularities[] = {"row", "block", "vector"};
+constexpr const char* kInputGranularities[] = {"static", "token", "vector"};
 
 void checkQuantization(const LinearOp& op, const DeviceTraits& traits) {
   const auto granularity = op.quantize.granularity;
@@ -18,8 +18,29 @@ void checkQuantization(const LinearOp& op, const DeviceTraits& traits) {
           "an f8 input needs static quantisation and no norm");
   if (granularity == InputQuantization::none) return;
   require(traits.fp8Activations, "this device cannot quantise activations");
-  require(op.weight.dtype == f8, "only a linear with f8 weights can quantise its input");
+  require(isQuantized(op.weight.dtype), "only a linear with f8 weights, or compressed ones, can quantise its input");
+  require(op.weight.dtype != fp4 || granularity == InputQuantization::token, "fp4 weights take only token scales");
+  require(granularity != InputQuantization::vector || op.scales.granularity != WeightScales::row,
+          "an input in vectors needs block or vector scales");
+  require(op.quantize.limit > 0, "the input's limit must be positive");
   require(op.quantize.scale > 0, "the input's scale must be positive");
+}
+
+void checkCompressedSource(const PackOp& op) {
+  const bool sparse = op.matrix.dtype == sparseF8;
+  checkType(op.source.dtype, "source", {sparse ? f8 : u8});
+  require(!op.transposed, "the source of a compressed type cannot be transposed");
+  require((op.sourceColumn | op.columnCount | op.column) % kRowGroup == 0,
+          "a compressed type is packed in multiples of 8 columns");
+  if (sparse) {
+    checkType(op.faults.dtype, "faults", {i32});
+  } else {
+    require(static_cast<bool>(op.companion), "fp4 needs a companion");
+    require((op.sourceColumn - op.column) % kFp4GroupColumns == 0, "fp4's groups must stay whole");
+  }
+  if (!op.companion) return;
+  checkType(op.companion.dtype, "companion", {u8});
+  checkShape(op.companion, "companion", op.source.rows, ceilDivide(op.sourceColumns(), sparse ? 8 : kFp4GroupColumns));
 }
 
 }  // namespace
@@ -32,18 +53,24 @@ WeightScales readScales(const Fields& parent, Views& views) {
 }
 
 void checkScales(const WeightScales& scales, const Matrix& weight) {
-  require((scales.granularity != WeightScales::none) == (weight.dtype == f8),
-          "scales go with f8 weights, and no others");
-  if (scales.granularity == WeightScales::row) checkVector(scales.values, "scales", weight.rows);
-  if (scales.granularity != WeightScales::block) return;
+  require((scales.granularity != WeightScales::none) == isQuantized(weight.dtype),
+          "scales go with f8 weights and compressed ones, and no others");
+  if (scales.granularity == WeightScales::none) return;
+  if (scales.granularity == WeightScales::row) return checkVector(scales.values, "scales", weight.rows);
+  require(weight.dtype == f8, "a compressed type takes only row scales");
+  const int runs = ceilDivide(weight.columns, kScaleColumns);
+  const bool blocks = scales.granularity == WeightScales::block;
   checkType(scales.values.dtype, "scales", {f32});
-  checkShape(scales.values, "scales", weight.rows / kRowGroup, ceilDivide(weight.columns, kScaleColumns));
+  checkShape(scales.values, "scales", weight.rows / (blocks ? kRowGroup : kMatrixRowMultiple),
+             blocks ? runs : runs * kMatrixRowMultiple);
   checkGapless(scales.values, "scales");
   checkAligned(scales.values, "scales");
 }
 
 PackOp read(Tag<PackOp>, const Fields& op, Views& views) {
   return {.source = views.tensor(op, "source"),
+          .companion = views.optionalTensor(op, "companion"),
+          .faults = views.optionalTensor(op, "faults"),
           .transposed = op.flag("transposed"),
           .sourceColumn = op.count("sourceColumn"),
           .columnCount = op.count("columnCount"),
@@ -55,8 +82,14 @@ PackOp read(Tag<PackOp>, const Fields& op, Views& views) {
 }
 
 void check(const PackOp& op, const Target&) {
-  checkType(op.source.dtype, "source", {f32, f16, bf16, f8});
-  require(op.source.dtype != f8 || op.matrix.dtype == f8, "an f8 source needs an f8 matrix");
+  require(static_cast<bool>(op.faults) == (op.matrix.dtype == sparseF8), "faults go with sparseF8, and nothing else");
+  if (isCompressed(op.matrix.dtype)) {
+    checkCompressedSource(op);
+  } else {
+    checkType(op.source.dtype, "source", {f32, f16, bf16, f8});
+    require(op.source.dtype != f8 || op.matrix.dtype == f8, "an f8 source needs an f8 matrix");
+    require(!op.companion, "only a compressed type has a companion");
+  }
   require(op.columnCount > 0 && op.sourceColumn + op.columnCount <= op.sourceColumns(), op.columnCount,
           " columns from ", op.sourceColumn, " are not within the source's ", op.sourceColumns());
   require(op.column + op.columnCount <= op.matrix.columns, op.columnCount, " columns from ", op.column,
@@ -87,6 +120,7 @@ LinearOp read(Tag<LinearOp>, const Fields& op, Views& views) {
     linear.quantize.granularity =
         static_cast<InputQuantization::Granularity>(1 + quantize.choice("granularity", kInputGranularities));
     if (linear.quantize.granularity == InputQuantization::fixed) linear.quantize.scale = quantize.real("scale");
+    if (quantize.has("limit")) linear.quantize.limit = quantize.real("limit");
   }
   return linear;
 }

@@ -18,7 +18,8 @@ EmbedOp read(Tag<EmbedOp>, const Fields& op, Views& views) {
 
 void check(const EmbedOp& op, const Target&) {
   checkType(op.history.dtype, "history", {i32});
-  require(op.table.dtype != f8 && op.positions.dtype != f8, "a table has no scales, so it cannot be f8");
+  require(!isQuantized(op.table.dtype) && !isQuantized(op.positions.dtype),
+          "a table has no scales, so it cannot be f8 or compressed");
   checkActivations(op.output, "output", {bf16, f32});
   checkShape(op.output, "output", op.output.rows, op.table.columns);
   require(!op.positions || op.positions.columns == op.table.columns, "positions and table differ in width");

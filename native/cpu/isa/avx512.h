@@ -51,6 +51,9 @@ struct PairMath {
     return (Operand)(part == 0 ? _mm512_unpacklo_epi8(low, high) : _mm512_unpackhi_epi8(low, high));
   }
 
+  // The values must fit bf16.
+  static Operand operandOf(const Floats* columns) { return (Operand)columns[0] >> 16 | (Operand)columns[1]; }
+
   static Floats accumulate(Floats sums, Operand weights, Operand inputs) {
     return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)inputs);
   }
@@ -70,6 +73,11 @@ constexpr int f8IndexInStep(unsigned lane, unsigned column) {
 
 inline Floats widenF8(const F8* step, int column) {
   return widenOfPair<kLanes>(PairMath::decode(step, column / 2), column % 2);
+}
+
+inline Floats widenF4(Vector<uint32_t, kLanes> codes) {
+  constexpr Floats kValues = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.f, -0.5, -1, -1.5, -2, -3, -4, -6};
+  return _mm512_maskz_permutexvar_ps(-1, (__m512i)codes, kValues);
 }
 
 }  // namespace octavo::cpu::avx512

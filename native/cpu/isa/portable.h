@@ -39,4 +39,9 @@ inline Floats widenF8(const F8* step, int column) {
   return (Floats)(topBytes >> 4 & static_cast<int32_t>(0x87f00000)) * 0x1p120f;
 }
 
+// The same holds for FP4, with 2^-126.
+inline Floats widenF4(Vector<uint32_t, kLanes> codes) {
+  return (Floats)((Vector<int32_t, kLanes>)(codes << 28) >> 6 & static_cast<int32_t>(0x81c00000)) * 0x1p126f;
+}
+
 }  // namespace octavo::cpu::portable

@@ -5,12 +5,16 @@
 //   widenHalves    f16 bits to floats
 //   f8IndexInStep  where a step of f8 keeps each lane's columns
 //   widenF8        one column of such a step, divided by kF8Gain
+//   widenF4        the E2M1 code in the low four bits of each lane
 //   PairMath        if it can multiply bf16 without widening it (see FloatMath in kernels/product.h)
 // Everything else is written once, on the compiler's vector types.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
+
+// Every loop over rows, panels or parts must unroll for its vectors to stay in registers.
+#define OCTAVO_UNROLL _Pragma("GCC unroll 8")
 
 namespace octavo::cpu {
 

@@ -7,6 +7,8 @@
 namespace octavo::cpu::OCTAVO_ISA {
 
 Kernel compile(const PackOp& op, Workspace& workspace);
+Kernel compile(const QuantizeVectorsOp& op, Workspace& workspace);
+Kernel compile(const DequantizeVectorsOp& op, Workspace& workspace);
 Kernel compile(const EmbedOp& op, Workspace& workspace);
 Kernel compile(const LinearOp& op, Workspace& workspace);
 Kernel compile(const ExpertsOp& op, Workspace& workspace);

@@ -29,6 +29,13 @@ inline Floats load(const Bf16* source) {
   return (Floats)(__builtin_convertvector(loadUnaligned<Halves>(source), Words) << 16);
 }
 
+inline Floats load(const F8* source) {
+  const Halves codes = __builtin_convertvector(loadUnaligned<Vector<uint8_t, kLanes>>(source), Halves);
+  // In an f16's places, the bits of an f8 are its value / 256.
+  const Halves halves = (codes & 0x80) << 8 | (codes & 0x7f) << 7;
+  return widenHalves((codes & 0x7f) == 0x7f ? ~Halves{} : halves) * 256;
+}
+
 inline Words roundOffBits(Words bits, int count) {
   return (bits + ((1u << (count - 1)) - 1) + (bits >> count & 1)) >> count;
 }
@@ -59,7 +66,7 @@ inline void store(F16* target, Floats values) {
   storeLowBits<uint16_t>(target, encodeSmallFloat<16, 10, 15>(values, 0x1p16f));  // 2^16 is infinity's code.
 }
 inline void store(Bf16* target, Floats values) {
-  storeLowBits<uint16_t>(target, values != values ? Words{} + 0x7fc0 : roundOffBits((Words)values, 16));
+  storeLowBits<uint16_t>(target, values != values ? Words{} + 0x7fff : roundOffBits((Words)values, 16));
 }
 
 // These touch at most `count` values, which may be more than a vector holds. Missing lanes read as zero.

@@ -2,7 +2,7 @@
 // lanes. A panel is a run of steps, each holding kStepDepth columns of all its rows.
 #pragma once
 
-#include "cpu/kernels/convert.h"
+#include "cpu/kernels/compressed.h"
 
 namespace octavo::cpu::OCTAVO_ISA {
 
@@ -34,15 +34,23 @@ void forEachInLane(T* panel, size_t stepStride, int lane, size_t begin, size_t e
   for (; column < end; ++column) single(column);
 }
 
-// A matrix is a run of strips, the last padded with zeros. The panels of a strip take turns step by step, so that a
-// linear reads its weights as one stream.
+// A matrix is a run of strips, the last padded with zeros. The panels of a strip take turns step by step, or chunk by
+// chunk, so that a linear reads its weights as one stream. This is how many T a strip has for so many columns.
+template <typename T>
+constexpr size_t stripLength(int columns) {
+  if constexpr (Chunked<T>) return static_cast<size_t>(ceilDivide(columns, T::kColumns)) * kStripPanels;
+  return static_cast<size_t>(columns) * kStripRows;
+}
+
 inline size_t matrixBytes(DType dtype, int rows, int columns) {
-  return static_cast<size_t>(roundUp(rows, kStripRows)) * columns * bytesOf(dtype);
+  const auto stripBytes = [=]<typename T>(T) { return stripLength<T>(columns) * sizeof(T); };
+  return ceilDivide(rows, kStripRows) *
+         (isCompressed(dtype) ? withChunk(dtype, stripBytes) : withType(dtype, stripBytes));
 }
 
 template <typename T>
 T* stripOf(const Matrix& matrix, int strip) {
-  return static_cast<T*>(matrix.data) + static_cast<size_t>(strip) * kStripRows * matrix.columns;
+  return static_cast<T*>(matrix.data) + strip * stripLength<T>(matrix.columns);
 }
 
 template <typename T, typename Visit>

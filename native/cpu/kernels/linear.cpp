@@ -12,6 +12,7 @@ namespace {
 constexpr int kSpanColumns = 2 * kScaleColumns;
 constexpr int kBlockRows = 32 * kTileRows;
 constexpr int kFewRows = 32;
+constexpr int kScalesAhead = 4 * kMatrixRowMultiple;
 
 Floats timesSigmoid(Floats x, Floats argument) { return x / (1.f + exponential(-argument)); }
 
@@ -91,6 +92,10 @@ void loadScales(const LinearOp& op, int strip, int column, float gain, Floats* s
       scales[panel] = splat(gain);
     } else if (op.scales.granularity == WeightScales::row) {
       scales[panel] = load(op.scales.values.row<float>(0) + row) * gain;
+    } else if (op.scales.granularity == WeightScales::vector) {
+      const float* own = op.scales.vectorsAt(row, column / kScaleColumns);
+      scales[panel] = load(own) * gain;
+      __builtin_prefetch(own + kScalesAhead);
     } else {
       const auto scaleOf = [&](int lane) {
         return splat(op.scales.values.row<float>((row + lane) / kRowGroup)[column / kScaleColumns] * gain);
@@ -125,7 +130,7 @@ class Linear {
   using Input = typename Math::Input;
 
   struct Scratch {
-    float sums[kBlockRows * kStripRows];
+    alignas(Floats) float sums[kBlockRows * kStripRows];
     Input decoded[kSpanColumns * kStripRows];
   };
 
@@ -148,9 +153,29 @@ class Linear {
     return prepared;
   }
 
+  static constexpr int kParts = kStepDepth / Math::kDepth;
+
+  // Decodes whole chunks, which a span has room for.
+  static void decodeSpan(const Stored* chunks, int depth, Input* decoded)
+    requires Chunked<Stored>
+  {
+    for (int column = 0; column < depth; column += Stored::kColumns) {
+      for (int panel = 0; panel < kStripPanels; ++panel, ++chunks) {
+        auto* target = reinterpret_cast<typename Math::Operand*>(decoded + column * kStripRows + panel * kStepElements);
+        // Prefetches from the product alone would come in bursts.
+        for (size_t line = 0; line < sizeof(Stored); line += kCacheLine) {
+          __builtin_prefetch(reinterpret_cast<const char*>(chunks + stripLength<Stored>(kSpanColumns)) + line, 0, 2);
+        }
+        chunks->decode([&](const DecodedStep& step) {
+          for (int part = 0; part < kParts; ++part) target[part] = Math::operandOf(step + part * Math::kDepth);
+          target += kStripPanels * kParts;
+        });
+      }
+    }
+  }
+
   static void decodeSpan(const Stored* weights, int depth, Input* decoded) {
     for (int step = 0; step < depth * kStripRows; step += kStepElements) {
-      constexpr int kParts = kStepDepth / Math::kDepth;
       typename Math::Operand parts[kParts];
       for (int part = 0; part < kParts; ++part) parts[part] = Math::decode(weights + step, part);
       for (int part = 0; part < kParts; ++part)
@@ -167,15 +192,16 @@ class Linear {
   }
 
   void runTask(const Tensor& input, int strip, int firstRow, int rows, Scratch& scratch) const {
-    const bool blockScales = op_.scales.granularity == WeightScales::block;
-    const int spanColumns = blockScales ? kScaleColumns : kSpanColumns;
+    const bool gridScales =
+        op_.scales.granularity == WeightScales::block || op_.scales.granularity == WeightScales::vector;
+    const int spanColumns = gridScales ? kScaleColumns : kSpanColumns;
     const Stored* weights = stripOf<Stored>(op_.weight, strip);
     Floats scales[kStripPanels];
     if (rows <= kFewRows) prefetchEpilogue(op_, strip, firstRow, rows);
     for (int column = 0; column < op_.weight.columns; column += spanColumns) {
-      if (blockScales || column == 0) loadScales(op_, strip, column, kDecodeGain<Stored>, scales);
+      if (gridScales || column == 0) loadScales(op_, strip, column, kDecodeGain<Stored>, scales);
       const int depth = std::min(spanColumns, op_.weight.columns - column);
-      const Stored* span = weights + static_cast<size_t>(column) * kStripRows;
+      const Stored* span = weights + stripLength<Stored>(column);
       const Product product{.pieceDepth = depth,
                             .depth = depth,
                             .stepStride = kStripStepElements,
@@ -186,15 +212,17 @@ class Linear {
                             .sums = scratch.sums,
                             .sumStride = kStripRows,
                             .adds = column > 0,
-                            .ahead = span + spanColumns * kStripRows,
-                            .aheadBytes = static_cast<int>(depth * kStripRows * sizeof(Stored))};
-      // One tile decodes its weights in registers. More tiles share one decoding.
-      if (std::is_same_v<Stored, Input> || rows <= kTileRows) {
-        multiplySpan(product, span);
-      } else {
-        decodeSpan(span, depth, scratch.decoded);
-        multiplySpan(product, scratch.decoded);
+                            .ahead = span + stripLength<Stored>(spanColumns),
+                            .aheadBytes = static_cast<int>(stripLength<Stored>(depth) * sizeof(Stored))};
+      // One tile decodes plain weights in registers. More tiles share one decoding.
+      if constexpr (!Chunked<Stored>) {
+        if (std::is_same_v<Stored, Input> || rows <= kTileRows) {
+          multiplySpan(product, span);
+          continue;
+        }
       }
+      decodeSpan(span, depth, scratch.decoded);
+      multiplySpan(product, scratch.decoded);
     }
     const auto finish = op_.output.dtype == DType::bf16 ? finishStrip<Bf16> : finishStrip<float>;
     finish(op_, strip, firstRow, rows, scratch.sums);
@@ -207,8 +235,15 @@ class Linear {
 }  // namespace
 
 Kernel compile(const LinearOp& op, Workspace& workspace) {
-  return withMath(op.input.dtype, op.weight.dtype, [&]<typename Math, typename Stored>(Math, Stored) {
+  const auto kernelOf = [&]<typename Math, typename Stored>(Math, Stored) {
     return Kernel(Linear<Math, Stored>(op, workspace));
+  };
+  if (!isCompressed(op.weight.dtype)) return withMath(op.input.dtype, op.weight.dtype, kernelOf);
+  return withChunk(op.weight.dtype, [&](auto chunk) {
+#ifdef OCTAVO_PAIR_MATH
+    if (op.input.dtype == DType::bf16) return kernelOf(PairMath{}, chunk);
+#endif
+    return kernelOf(FloatMath{}, chunk);
   });
 }
 

@@ -1,3 +1,5 @@
+#include <atomic>
+
 #include "core/ops/linear.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/layout.h"
@@ -19,12 +21,6 @@ const void* contiguousRow(const PackOp& op, int row, void* scratch) {
   return scratch;
 }
 
-float scaleOf(const float* values, int count) {
-  Floats largest = {};
-  for (int i = 0; i < count; i += kLanes) largest = larger(largest, absolute(load(values + i)));
-  return std::max(largestLane(largest) / kFp8Max, kSmallestWeightScale);
-}
-
 template <typename Stored>
 void packRow(const PackOp& op, int row, char* scratch) {
   void* elements = scratch + rowBytes(op);
@@ -36,7 +32,7 @@ void packRow(const PackOp& op, int row, char* scratch) {
     auto* values = reinterpret_cast<float*>(scratch);
     widenRow(op.source.dtype, source, values, op.sourceColumns());
     if (op.scales) {
-      const float scale = op.scales.row<float>(0)[op.matrixRow(row)] = scaleOf(values, op.sourceColumns());
+      const float scale = op.scales.row<float>(0)[op.matrixRow(row)] = fp8ScaleOf(values, op.sourceColumns());
       divideRow(values + op.sourceColumn, op.columnCount, scale);
     }
     narrowRow(op.matrix.dtype, values + op.sourceColumn, elements, op.columnCount);
@@ -45,11 +41,26 @@ void packRow(const PackOp& op, int row, char* scratch) {
                        [packed, first = op.column](size_t column, Stored& target) { target = packed[column - first]; });
 }
 
+template <Chunked Chunk>
+void packCompressedRow(const PackOp& op, int row, char*) {
+  const int target = op.matrixRow(row);
+  Chunk* panel = stripOf<Chunk>(op.matrix, target / kStripRows) + target % kStripRows / kLanes;
+  bool valid = true;
+  for (int i = 0; i < op.columnCount; i += kRowGroup) {
+    const int column = op.column + i;
+    Chunk& chunk = panel[column / Chunk::kColumns * kStripPanels];
+    valid &= chunk.pack(target % kLanes, column % Chunk::kColumns, op, row, op.sourceColumn + i);
+  }
+  if (!valid) std::atomic_ref(*op.faults.row<int32_t>(0)).store(1, std::memory_order_relaxed);
+}
+
 }  // namespace
 
 Kernel compile(const PackOp& op, Workspace& workspace) {
   workspace.local.reserve(2 * rowBytes(op));
-  const auto pack = withType(op.matrix.dtype, []<typename Stored>(Stored) { return &packRow<Stored>; });
+  const auto pack = isCompressed(op.matrix.dtype)
+                        ? withChunk(op.matrix.dtype, []<typename Chunk>(Chunk) { return &packCompressedRow<Chunk>; })
+                        : withType(op.matrix.dtype, []<typename Stored>(Stored) { return &packRow<Stored>; });
   return [op, pack, &workspace](const Step&) {
     forEachRow(workspace, op.sourceRows(),
                [&](int row, int thread) { pack(op, row, workspace.local.as<char>(thread)); });

@@ -5,9 +5,6 @@
 namespace octavo::cpu::OCTAVO_ISA {
 namespace {
 
-// Every loop over rows, panels or parts must unroll for the sums to stay in registers.
-#define OCTAVO_UNROLL _Pragma("GCC unroll 8")
-
 template <typename Math, typename Stored, int Rows, int Panels>
 void multiplyTile(const Product& product, int firstRow, int firstPanel, const char* ahead, int linesPerStep) {
   Floats sums[Rows][Panels] = {};

@@ -26,12 +26,14 @@ struct FloatMath {
     return widenOfPair<kLanes>(loadUnaligned<Words>(step + part / 2 * 2 * kLanes), part % 2);
   }
 
+  static Floats operandOf(const Floats* columns) { return *columns; }
+
   static Floats accumulate(Floats sums, Floats weights, Floats inputs) { return multiplyAdd(weights, inputs, sums); }
 };
 
 // What decoded values must be multiplied by.
 template <typename Stored>
-constexpr float kDecodeGain = std::is_same_v<Stored, F8> ? kF8Gain : 1;
+constexpr float kDecodeGain = std::is_same_v<Stored, F8> || Chunked<Stored> ? kF8Gain : 1;
 
 // Calls body(math, stored) with the arithmetic that suits two types. f32 activations are never rounded.
 template <typename Body>

@@ -16,6 +16,12 @@ void narrowRow(DType dtype, const float* source, void* target, int count) {
   });
 }
 
+float fp8ScaleOf(const float* values, int count) {
+  Floats largest = {};
+  for (int i = 0; i < count; i += kLanes) largest = larger(largest, absolute(load(values + i)));
+  return std::max(largestLane(largest) / kFp8Max, kSmallestWeightScale);
+}
+
 void divideRow(float* values, int count, float divisor) {
   for (int i = 0; i < count; i += kLanes) store(values + i, load(values + i) / divisor);
 }

@@ -1,6 +1,6 @@
 import type { DeviceOptions, DeviceTraits } from "../../program/addon.js";
 import { DTYPE_BYTES, type Op, type Tensor } from "../../program/ops.js";
-import { tensorBytes } from "../../program/tensors.js";
+import { matrixBytes, tensorBytes } from "../../program/tensors.js";
 import { type AttentionCase, attentionData, attentionStep, placeAttention, reserveCache } from "./attention-case.js";
 import { type LinearCase, linearData, placeLinear, placeLinearWeights } from "./linear-case.js";
 import { randomTensor } from "./random.js";
@@ -37,7 +37,7 @@ export function linearBenchmark(name: string, spec: LinearCase): Benchmark {
   const place = (bed: Testbed): Workload => {
     const data = linearData(spec);
     const op = placeLinear(bed, spec, data);
-    const weightBytes = spec.n * spec.k * DTYPE_BYTES[op.weight.dtype];
+    const weightBytes = matrixBytes(op.weight);
     const capturable = spec.rows <= MOST_CAPTURED_ROWS;
     return {
       ops: copies(weightBytes, () => ({ ...op, ...placeLinearWeights(bed, spec, data) })),

@@ -2,12 +2,15 @@ import {
   type Activation,
   type DType,
   type Extent,
+  FP4_GROUP_COLUMNS,
   type InputQuantization,
   type LinearOp,
   MATRIX_ROW_MULTIPLE,
+  type MatrixType,
   type Norm,
   ROW_GROUP,
   SCALE_COLUMNS,
+  type WeightScales,
 } from "../../program/ops.js";
 import { type HostTensor, hash, randomRows, randomTensor, type Spread } from "./random.js";
 import { decodeStep } from "./step.js";
@@ -21,11 +24,13 @@ export interface LinearCase {
   /** The weight is n × k. */
   n: number;
   k: number;
-  /** `row` and `block` are f8 with such scales. */
-  weights: "bf16" | "f16" | "f32" | "row" | "block";
+  /** `row`, `block` and `vector` are f8 with such scales. The last two have row scales. */
+  weights: "bf16" | "f16" | "f32" | "row" | "block" | "vector" | "sparse" | "fp4";
   /** By default bf16. f8 goes with static quantisation. */
   input?: "f32" | "f8";
   quantize?: InputQuantization["granularity"];
+  /** Of token scales. */
+  limit?: number;
   norm?: Norm["kind"];
   bias?: boolean;
   activation?: Activation;
@@ -60,8 +65,10 @@ const F8_SPREAD: Spread = { mean: 0, deviation: 64 };
 export interface LinearData {
   input: HostTensor;
   norm?: HostNorm;
-  /** The first rows of the weight. */
+  /** The first rows of the weight: dense if they are 2:4, and two codes a byte if they are FP4. */
   band: HostTensor;
+  /** The band's, for FP4. */
+  groupScales?: HostTensor;
   scales?: HostTensor;
   bias?: HostTensor;
   residual?: HostTensor;
@@ -75,20 +82,67 @@ function outputColumnsOf({ n, gated }: LinearCase): number {
   return gated ? n / 2 : n;
 }
 
+const MATRIX_TYPES: Partial<Record<LinearCase["weights"], MatrixType>> = { sparse: "sparseF8", fp4: "fp4" };
+
+function granularityOf({ weights }: LinearCase): WeightScales["granularity"] {
+  return weights === "block" || weights === "vector" ? weights : "row";
+}
+
+function scaleShapeOf(spec: LinearCase): [rows: number, columns: number] {
+  const runs = Math.ceil(spec.k / SCALE_COLUMNS);
+  const granularity = granularityOf(spec);
+  if (granularity === "row") return [1, spec.n];
+  return granularity === "block"
+    ? [spec.n / ROW_GROUP, runs]
+    : [spec.n / MATRIX_ROW_MULTIPLE, runs * MATRIX_ROW_MULTIPLE];
+}
+
+/** Rows repeat with WEIGHT_PERIOD. */
+function periodicBytes(rows: number, columns: number, byteAt: (row: number, column: number) => number): HostTensor {
+  const period = new Uint8Array(WEIGHT_PERIOD * columns).map((_, at) => byteAt(Math.floor(at / columns), at % columns));
+  return { dtype: "u8", rows, columns, bytes: Buffer.alloc(rows * columns, period) };
+}
+
+/** Every mask of four bits with at most two set, and most often with two. */
+const KEPT_COLUMNS = [3, 5, 6, 9, 10, 12, 3, 5, 6, 9, 10, 12, 0, 1, 2, 4, 8];
+/** The f8 codes from 4 to 60. */
+const [LEAST_GROUP_SCALE, GROUP_SCALE_CODES] = [0x48, 32];
+
+function quantizedBand(spec: LinearCase, rows: number): Pick<LinearData, "band" | "groupScales"> {
+  const { k, weights } = spec;
+  if (weights === "fp4") {
+    const groupScaleAt = (row: number, group: number): number =>
+      LEAST_GROUP_SCALE + (hash(group, row) % GROUP_SCALE_CODES);
+    return {
+      band: periodicBytes(rows, k / 2, hash),
+      groupScales: periodicBytes(rows, Math.ceil(k / FP4_GROUP_COLUMNS), groupScaleAt),
+    };
+  }
+  const band = randomRows("f8", rows, k, weightSeed, [F8_SPREAD]);
+  if (weights !== "sparse") return { band };
+  const prunedAt = (row: number, column: number): number =>
+    band.bytes[row * k + column] * ((KEPT_COLUMNS[hash(row, column >> 2) % KEPT_COLUMNS.length] >> (column % 4)) & 1);
+  return { band: { ...periodicBytes(rows, k, prunedAt), dtype: "f8" } };
+}
+
+function weightSeed(row: number): number {
+  return hash(3, row % WEIGHT_PERIOD);
+}
+
 /** Sums come out near 1 in size. */
 export function linearData(spec: LinearCase): LinearData {
   const { rows, n, k, weights, input = "bf16" } = spec;
   const size = 2 ** -Math.round(Math.log2(k) / 2);
-  const scaled = weights === "row" || weights === "block";
-  const [scaleRows, scaleColumns] = weights === "row" ? [1, n] : [n / ROW_GROUP, Math.ceil(k / SCALE_COLUMNS)];
   const scale = size / F8_SPREAD.deviation;
   const bandRows = Math.min(n, WEIGHT_PERIOD * MATRIX_ROW_MULTIPLE);
-  const weightSpread = scaled ? F8_SPREAD : { mean: 0, deviation: size };
+  const plain = weights === "bf16" || weights === "f16" || weights === "f32";
   return {
     input: randomRows(input, rows, k, (row) => row % INPUT_PERIOD, input === "f8" ? [F8_SPREAD] : INPUT_SPREADS),
     norm: spec.norm && randomNorm(spec.norm, k, 1),
-    band: randomRows(scaled ? "f8" : weights, bandRows, k, (row) => hash(3, row % WEIGHT_PERIOD), [weightSpread]),
-    scales: scaled ? randomTensor("f32", scaleRows, scaleColumns, 4, { mean: scale, deviation: scale / 4 }) : undefined,
+    ...(plain
+      ? { band: randomRows(weights, bandRows, k, weightSeed, [{ mean: 0, deviation: size }]) }
+      : quantizedBand(spec, bandRows)),
+    scales: plain ? undefined : randomTensor("f32", ...scaleShapeOf(spec), 4, { mean: scale, deviation: scale / 4 }),
     bias: spec.bias ? randomTensor("f32", 1, n, 5) : undefined,
     residual: spec.residual ? randomTensor(outputTypeOf(spec), rows, outputColumnsOf(spec), 6) : undefined,
   };
@@ -96,11 +150,13 @@ export function linearData(spec: LinearCase): LinearData {
 
 export function placeLinearWeights(
   bed: Testbed,
-  { n, weights }: LinearCase,
-  { band, scales }: LinearData,
+  spec: LinearCase,
+  { band, groupScales, scales }: LinearData,
 ): Pick<LinearOp, "weight" | "scales"> {
-  const granularity = weights === "block" ? "block" : "row";
-  return { weight: bed.matrix(band, n), scales: scales && { granularity, values: bed.dense(scales) } };
+  return {
+    weight: bed.matrix(band, spec.n, MATRIX_TYPES[spec.weights], groupScales),
+    scales: scales && { granularity: granularityOf(spec), values: bed.dense(scales) },
+  };
 }
 
 export function placeLinear(bed: Testbed, spec: LinearCase, data: LinearData): LinearOp {
@@ -114,7 +170,7 @@ export function placeLinear(bed: Testbed, spec: LinearCase, data: LinearData): L
     quantize:
       quantize === "static"
         ? { granularity: quantize, scale: STATIC_INPUT_SCALE }
-        : quantize && { granularity: quantize },
+        : quantize && { granularity: quantize, limit: spec.limit },
     ...placeLinearWeights(bed, spec, data),
     bias: data.bias && bed.dense(data.bias),
     activation: spec.activation,

@@ -47,6 +47,7 @@ export function hostTensor(dtype: DType, rows: number, values: Float32Array): Ho
     i32: () => new Int32Array(values),
     bf16: () => new Uint16Array(bits.map((value) => value >>> 16)),
     f16: () => new Uint16Array(bits.map((value) => truncate(value, 16, 10, 15))),
+    u8: () => new Uint8Array(values),
     f8: () => new Uint8Array(bits.map((value) => truncate(value, 8, 3, 7))),
   }[dtype]();
   return { dtype, rows, columns: values.length / rows, bytes: new Uint8Array(elements.buffer) };

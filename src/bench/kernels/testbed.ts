@@ -4,6 +4,7 @@ import {
   DTYPE_BYTES,
   type DType,
   type Matrix,
+  type MatrixType,
   type Norm,
   type Op,
   type PackOp,
@@ -19,14 +20,15 @@ export const POISON = 0xff;
 export const GUARD_BYTES = BUFFER_ALIGNMENT;
 const ROW_ALIGNMENT = 16;
 
-export function wholePack(source: Tensor, matrix: Matrix): PackOp {
+export function wholePack(source: Tensor, matrix: Matrix, companion?: Tensor): PackOp {
   const placement = { row: 0, groupSpacing: ROW_GROUP, column: 0 };
   return {
     op: "pack",
     source,
+    companion,
     transposed: false,
     sourceColumn: 0,
-    columnCount: source.columns,
+    columnCount: source.columns * (companion ? 2 : 1),
     matrix,
     ...placement,
   };
@@ -76,19 +78,21 @@ export class Testbed {
     return { kind, weight: this.dense(weight), bias: bias && this.dense(bias), epsilon };
   }
 
-  emptyMatrix(dtype: DType, rows: number, columns: number): Matrix {
+  emptyMatrix(dtype: MatrixType, rows: number, columns: number): Matrix {
     const buffer = this.device.allocateMatrix(dtype, rows, columns);
     this.buffers.push(buffer);
     return { buffer, dtype, rows, columns };
   }
 
-  /** Repeats the band's rows until there are `rows` of them. */
-  matrix(band: HostTensor, rows = band.rows): Matrix {
-    const matrix = this.emptyMatrix(band.dtype, rows, band.columns);
-    const source = this.dense(band);
+  /** Repeats the band's rows until there are `rows` of them. Its companion is as `pack` takes it. */
+  matrix(band: HostTensor, rows = band.rows, dtype: MatrixType = band.dtype, companion?: HostTensor): Matrix {
+    const matrix = this.emptyMatrix(dtype, rows, band.columns * (companion ? 2 : 1));
+    const [source, second] = [this.dense(band), companion && this.dense(companion)];
+    const faults = dtype === "sparseF8" ? this.reserve("i32", 1, 1) : undefined;
     const packs: PackOp[] = [];
     for (let row = 0; row < rows; row += band.rows) {
-      packs.push({ ...wholePack({ ...source, rows: Math.min(band.rows, rows - row) }, matrix), row });
+      const top = { rows: Math.min(band.rows, rows - row) };
+      packs.push({ ...wholePack({ ...source, ...top }, matrix, second && { ...second, ...top }), row, faults });
     }
     this.run(packs);
     return matrix;

@@ -1,22 +1,39 @@
 import type { Activation, Extent, Matrix, Norm, Tensor } from "./operands.js";
 
+/** Grids have no gap between rows, and `runs` is ceil(columns / SCALE_COLUMNS). Compressed types take only `row`. */
 export type WeightScales =
   /** f32 [1, rows]. */
   | { granularity: "row"; values: Tensor }
-  /** f32 [rows / ROW_GROUP, ceil(columns / SCALE_COLUMNS)], with no gap between rows. */
-  | { granularity: "block"; values: Tensor };
+  /** f32 [rows / ROW_GROUP, runs]. */
+  | { granularity: "block"; values: Tensor }
+  /** f32 [rows / 16, runs · 16]: for each run of columns, the scales of 16 rows side by side. */
+  | { granularity: "vector"; values: Tensor };
 
-/** A token's scale is max(absmax, 1e-10) / 448. */
-export type InputQuantization = { granularity: "static"; scale: number } | { granularity: "token" };
+export type InputQuantization =
+  | { granularity: "static"; scale: number }
+  /** A token's scale is max(min(absmax, limit), 1e-10) / 448. */
+  | { granularity: "token"; limit?: number }
+  /** As `quantizeVectors` does. Only with block or vector scales. */
+  | { granularity: "vector" };
 
 /**
  * Load time: copies `columnCount` columns of every source row, from `sourceColumn` on, into a matrix.
  * Source row i lands in row `row + floor(i / ROW_GROUP) * groupSpacing + i % ROW_GROUP`, from `column` on.
- * Values round to nearest even. An f8 source needs an f8 matrix, and keeps its codes.
+ * Values round to nearest even. An f8 source keeps its codes, and needs an f8 or sparseF8 matrix.
+ *
+ * Into a compressed type, the source is not transposed, and the three column fields are multiples of ROW_GROUP.
  */
 export interface PackOp {
   op: "pack";
+  /** With a companion, it has one byte for two columns: u8 with the even column's FP4 code in its low half, or f8. */
   source: Tensor;
+  /**
+   * u8. For fp4, the f8 scale of each group; `column` and `sourceColumn` are then equally far into one. For sparseF8,
+   * optionally a bit for each column, lowest first, set where the source has a code.
+   */
+  companion?: Tensor;
+  /** Exactly for sparseF8: i32 [1, 1]. Set to 1 if four columns have more than two non-zeros, or not two bits set. */
+  faults?: Tensor;
   /** The source is stored [columns, rows]. Every other field speaks of it as [rows, columns]. */
   transposed: boolean;
   sourceColumn: number;
@@ -43,10 +60,13 @@ export interface LinearOp {
   /** [rows, weight.columns]. f8 only with static quantisation and no norm: it is then already divided by the scale. */
   input: Tensor;
   norm?: Norm;
-  /** Multiply in FP8. Only for f8 weights on a device with `fp8Activations`. */
+  /**
+   * Multiply in FP8. Only for weights with scales, on a device with `fp8Activations`. fp4 takes only `token`, and its
+   * weights are then rounded to 8 · f8(code · group scale / 8).
+   */
   quantize?: InputQuantization;
   weight: Matrix;
-  /** Present exactly when the weight is f8. */
+  /** Present exactly when the weight is f8 or of a compressed type. */
   scales?: WeightScales;
   /** f32 [1, weight.rows]. */
   bias?: Tensor;

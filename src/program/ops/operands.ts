@@ -1,7 +1,16 @@
 /** `f8` is E4M3: no infinity, largest value 448. */
-export type DType = "f32" | "f16" | "bf16" | "f8" | "i32";
+export type DType = "f32" | "f16" | "bf16" | "f8" | "i32" | "u8";
 
-export const DTYPE_BYTES: Readonly<Record<DType, number>> = { f32: 4, f16: 2, bf16: 2, f8: 1, i32: 4 };
+export const DTYPE_BYTES: Readonly<Record<DType, number>> = { f32: 4, f16: 2, bf16: 2, f8: 1, i32: 4, u8: 1 };
+
+/**
+ * Types that only matrices have. `sparseF8` holds two f8 codes for every four columns, and their places. `fp4` holds
+ * E2M1 codes, and an f8 scale that is not negative for every FP4_GROUP_COLUMNS of them.
+ */
+export type CompressedType = "sparseF8" | "fp4";
+export type MatrixType = DType | CompressedType;
+
+export const FP4_GROUP_COLUMNS = 16;
 
 export type BufferId = number;
 
@@ -20,7 +29,7 @@ export interface Tensor {
 /** Weights [rows out, columns in] in the back end's own layout: zero until `pack` ops fill them. */
 export interface Matrix {
   buffer: BufferId;
-  dtype: DType;
+  dtype: MatrixType;
   /** A multiple of MATRIX_ROW_MULTIPLE. */
   rows: number;
   /** A multiple of ROW_GROUP. */

@@ -4,7 +4,7 @@ import { DTYPE_BYTES, type Tensor } from "../../../src/program/ops.js";
 import { BF16_LARGEST, F32_SLACK, valuesOf } from "./numbers.js";
 
 /** Reads the first rows of a testbed's tensor, and fails if anything round it or between its rows was written. */
-export function readRows(bed: Testbed, tensor: Tensor, rows = tensor.rows) {
+export function readRowBytes(bed: Testbed, tensor: Tensor, rows = tensor.rows) {
   const image = new Uint8Array(bufferBytes(tensor));
   bed.device.download(tensor.buffer, 0, image);
   const pitch = tensor.stride * DTYPE_BYTES[tensor.dtype];
@@ -16,9 +16,11 @@ export function readRows(bed: Testbed, tensor: Tensor, rows = tensor.rows) {
     if (stray < 0) continue;
     expect.fail(row === 0 ? "wrote before the tensor" : `wrote ${stray} bytes past the end of row ${row - 1}`);
   }
-  return Array.from({ length: rows }, (_, row) =>
-    valuesOf({ dtype: tensor.dtype, bytes: image.subarray(rowStart(row), rowStart(row) + width) }),
-  );
+  return Array.from({ length: rows }, (_, row) => image.subarray(rowStart(row), rowStart(row) + width));
+}
+
+export function readRows(bed: Testbed, tensor: Tensor, rows = tensor.rows) {
+  return readRowBytes(bed, tensor, rows).map((bytes) => valuesOf({ dtype: tensor.dtype, bytes }));
 }
 
 /** Part of an output row, before its last rounding. A NaN tolerance asks only for a number. */

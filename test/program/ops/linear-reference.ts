@@ -11,9 +11,11 @@ import {
   BF16_TYPICAL,
   DEVIATIONS,
   F32_SLACK,
+  fp4RowOf,
   largestMagnitude,
   normalized,
   quantized,
+  rounded,
   rowOf,
   type Uncertain,
   valuesOf,
@@ -51,8 +53,12 @@ function multiplicand(spec: LinearCase, data: LinearData, row: number): Uncertai
     );
   const rounds = spec.norm && spec.input !== "f32";
   if (!spec.quantize) return withinShare(values, rounds ? BF16_TYPICAL : 0);
-  const scale = spec.quantize === "static" ? staticScale : largestMagnitude(values) / 448;
-  return quantized(values, () => scale, rounds ? BF16_LARGEST : F32_SLACK);
+  const span = spec.quantize === "vector" ? BLOCK : spec.k;
+  const scales = Array.from({ length: Math.ceil(spec.k / span) }, (_, run) => {
+    const largest = largestMagnitude(values.subarray(run * span, (run + 1) * span));
+    return spec.quantize === "static" ? staticScale : Math.min(largest, spec.limit ?? Infinity) / 448;
+  });
+  return quantized(values, (i) => scales[Math.floor(i / span)], rounds ? BF16_LARGEST : F32_SLACK);
 }
 
 /**
@@ -83,9 +89,23 @@ function blockSums({ values, doubts }: Uncertain, weights: Float32Array, span: n
   return sums;
 }
 
+function scaleIndex({ weights }: LinearCase, n: number, block: number, blocks: number) {
+  if (weights === "block") return (n >> 3) * blocks + block;
+  return weights === "vector" ? 16 * ((n >> 4) * blocks + block) + (n % 16) : n;
+}
+
+/** Before its row's scale. */
+export function weightRow(spec: LinearCase, { band, groupScales }: LinearData, row: number) {
+  if (!groupScales) return rowOf(band, row);
+  const exact = fp4RowOf(band, groupScales, row);
+  if (!spec.quantize) return exact;
+  const eighths = exact.map((value) => value / 8);
+  return rounded("f8", eighths).map((value) => value * 8);
+}
+
 /** norm(input) · weightᵀ · scales + bias, for one row. */
 function affine(spec: LinearCase, data: LinearData, input: Uncertain, weights: Float32Array[]) {
-  const span = spec.weights === "block" ? BLOCK : spec.k;
+  const span = spec.weights === "block" || spec.weights === "vector" ? BLOCK : spec.k;
   const blocks = Math.ceil(spec.k / span);
   const partials = weights.map((row) => blockSums(input, row, span));
   const scales = data.scales && valuesOf(data.scales);
@@ -94,12 +114,11 @@ function affine(spec: LinearCase, data: LinearData, input: Uncertain, weights: F
   const [values, tolerances] = [new Float64Array(spec.n), new Float64Array(spec.n)];
   for (let n = 0; n < spec.n; n++) {
     const partial = partials[n % WEIGHT_PERIOD];
-    const firstScale = spec.weights === "block" ? (n >> 3) * blocks : n;
     let sum = 0;
     let squares = 0;
     let variance = 0;
     for (let block = 0; block < blocks; block++) {
-      const scale = scales ? scales[firstScale + block] : 1;
+      const scale = scales ? scales[scaleIndex(spec, n, block, blocks)] : 1;
       sum += partial[3 * block] * scale;
       squares += partial[3 * block + 1] * scale * scale;
       variance += partial[3 * block + 2] * scale * scale;
@@ -131,7 +150,7 @@ function activated(spec: LinearCase, sums: ReturnType<typeof affine>) {
 }
 
 export function linearReference(spec: LinearCase, data: LinearData): (row: number) => Expected {
-  const weights = Array.from({ length: Math.min(spec.n, WEIGHT_PERIOD) }, (_, row) => rowOf(data.band, row));
+  const weights = Array.from({ length: Math.min(spec.n, WEIGHT_PERIOD) }, (_, row) => weightRow(spec, data, row));
   const distinct = Array.from({ length: Math.min(spec.rows, INPUT_PERIOD) }, (_, row) =>
     activated(spec, affine(spec, data, multiplicand(spec, data, row), weights)),
   );

@@ -4,7 +4,7 @@ import { hash, hostTensor } from "../../../src/bench/kernels/random.js";
 import { decodeStep } from "../../../src/bench/kernels/step.js";
 import type { LinearOp } from "../../../src/program/ops.js";
 import { expectRows, readRows } from "./compare.js";
-import { linearReference } from "./linear-reference.js";
+import { linearReference, weightRow } from "./linear-reference.js";
 import { valuesOf } from "./numbers.js";
 import { type DefineCase, describeCase, type Needs, rememberLast } from "./targets.js";
 
@@ -21,9 +21,22 @@ const FORMATS: Format[] = [
   { weights: "row", quantize: "static", input: "f8" },
   { weights: "row", quantize: "token" },
   { weights: "block", quantize: "token" },
+  { weights: "vector" },
+  { weights: "sparse" },
+  { weights: "fp4" },
+  { weights: "vector", quantize: "token" },
+  { weights: "vector", quantize: "vector" },
+  { weights: "block", quantize: "vector" },
+  { weights: "sparse", quantize: "token" },
+  { weights: "sparse", quantize: "static" },
+  { weights: "sparse", quantize: "static", input: "f8" },
+  { weights: "fp4", quantize: "token" },
 ];
 const CPU_FORMATS: Format[] = [
-  ...(["f32", "f16", "bf16", "row", "block"] as const).map((weights) => ({ weights, input: "f32" as const })),
+  ...(["f32", "f16", "bf16", "row", "block", "vector", "sparse", "fp4"] as const).map((weights) => ({
+    weights,
+    input: "f32" as const,
+  })),
   { weights: "f16" },
   { weights: "f32" },
 ];
@@ -89,6 +102,7 @@ function cases(): LinearCase[] {
   all.push({ rows: 33, n: 576, k: 704, weights: "block", norm: "rms", residual: true, deadRows: 223 });
   all.push({ rows: 7, n: 128, k: 14336, weights: "row", norm: "rms", residual: true });
   all.push({ rows: 8, n: 208, k: 328, weights: "row", gated: true, activation: "silu", output: "f8" });
+  all.push({ rows: 50, n: 208, k: 328, weights: "row", quantize: "token", limit: 2.5 });
   all.push({ rows: 5, n: 128256, k: 256, weights: "bf16", norm: "rms", output: "f32", extent: "outputs" });
   return [...new Map(all.map((spec) => [describeCase(spec), spec])).values()];
 }
@@ -137,12 +151,16 @@ export function defineLinearCases(define: DefineCase) {
     }
 
     // The product is 256 + 1, which bf16 would round to 256. The bias is -256.
-    for (const format of FORMATS.slice(0, 4)) {
+    for (const format of [...FORMATS.slice(0, 4), { weights: "sparse" } as const]) {
       for (const rows of [1, 24, 300]) {
         const spec = { rows, n: 32, k: 2048, ...format, bias: true };
         const inputAt = (_: number, column: number) => (column === 0 ? 256 : Number(column === spec.k - 1));
         defineExact(define, "adds the bias in FP32, before rounding", spec, inputAt, (data) => {
-          data.band = hostTensor(data.band.dtype, spec.n, new Float32Array(spec.n * spec.k).fill(1));
+          data.band = hostTensor(
+            data.band.dtype,
+            spec.n,
+            new Float32Array(spec.n * spec.k).map((_, i) => Number(i % 4 === 0 || i % 4 === 3)),
+          );
           data.bias = hostTensor("f32", 1, new Float32Array(spec.n).fill(-256));
           return () => new Float32Array(spec.n).fill(1);
         });
@@ -167,7 +185,24 @@ export function defineLinearCases(define: DefineCase) {
       }
     }
 
-    for (const [rows, format] of [1, 8, 50, 300].flatMap((rows) => [1, 5, 6].map((f) => [rows, FORMATS[f]] as const))) {
+    for (const format of FORMATS.filter(({ weights }) => weights === "fp4")) {
+      for (const rows of [4, 40]) {
+        const spec = { rows, n: 256, k: 40, ...format };
+        // 448 is exact under a token's scale.
+        const inputAt = (row: number, column: number) => 448 * Number(row === column);
+        defineExact(define, "reads every FP4 code with every scale", { ...spec, output: "f32" }, inputAt, (data) => {
+          const scales = data.groupScales?.bytes ?? new Uint8Array();
+          scales.set(scales.map((_, i) => Math.floor(i / 6) % 127));
+          data.band.bytes.set(data.band.bytes.map((_, i) => 0x10 + 0x22 * ((i + Math.floor(i / 20)) % 8)));
+          const weights = Array.from({ length: spec.n }, (_, n) => weightRow(spec, data, n));
+          return (row) => weights.map((values) => 448 * values[row]);
+        });
+      }
+    }
+
+    for (const [rows, format] of [1, 8, 50, 300].flatMap((rows) =>
+      [1, 5, 6, 8, 9, 13, 16].map((f) => [rows, FORMATS[f]] as const),
+    )) {
       const spec: LinearCase = { rows, n: 1024, k: 1024, ...format, norm: "rms" };
       define(`waits for the op before it: ${describeCase(spec)}`, needsOf(spec), (bed, capture) => {
         const data = linearData(spec);

@@ -19,12 +19,13 @@ function valueTable(exponentBits: number, mantissaBits: number) {
 }
 
 const VALUES = { f8: valueTable(4, 3), f16: valueTable(5, 10), bf16: valueTable(8, 7) };
-const STORED_TYPES = { f8: "F8_E4M3", f16: "F16", bf16: "BF16", f32: "F32", i32: "F32" } as const;
+const STORED_TYPES = { f8: "F8_E4M3", f16: "F16", bf16: "BF16", f32: "F32", i32: "F32", u8: "F32" } as const;
 
 export function valuesOf({ dtype, bytes }: Pick<HostTensor, "dtype" | "bytes">): Float32Array {
   const { buffer, byteOffset, length } = bytes;
   if (dtype === "f32") return new Float32Array(buffer, byteOffset, length / 4);
   if (dtype === "i32") return new Float32Array(new Int32Array(buffer, byteOffset, length / 4));
+  if (dtype === "u8") return new Float32Array(bytes);
   const codes = dtype === "f8" ? bytes : new Uint16Array(buffer, byteOffset, length / 2);
   const table = VALUES[dtype];
   const values = new Float32Array(codes.length);
@@ -35,6 +36,16 @@ export function valuesOf({ dtype, bytes }: Pick<HostTensor, "dtype" | "bytes">):
 export function rowOf(tensor: HostTensor, row: number) {
   const length = tensor.bytes.length / tensor.rows;
   return valuesOf({ dtype: tensor.dtype, bytes: tensor.bytes.subarray(row * length, (row + 1) * length) });
+}
+
+const E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6];
+
+/** code · group scale, for one row. */
+export function fp4RowOf(codes: HostTensor, groupScales: HostTensor, row: number) {
+  const [bytes, scales] = [rowOf(codes, row), rowOf({ ...groupScales, dtype: "f8" }, row)];
+  return Float32Array.from({ length: 2 * bytes.length }, (_, column) => {
+    return E2M1[(bytes[column >> 1] >> (4 * (column % 2))) & 15] * scales[column >> 4];
+  });
 }
 
 export function rounded(dtype: DType, values: ArrayLike<number>) {

@@ -1,10 +1,10 @@
-import { describe } from "vitest";
-import { hostTensor, randomRows } from "../../../src/bench/kernels/random.js";
+import { describe, expect } from "vitest";
+import { type HostTensor, hash, hostTensor, randomRows } from "../../../src/bench/kernels/random.js";
 import { decodeStep } from "../../../src/bench/kernels/step.js";
 import { type Testbed, wholePack } from "../../../src/bench/kernels/testbed.js";
 import type { DType, Matrix, PackOp } from "../../../src/program/ops.js";
-import { expectRows } from "./compare.js";
-import { largestMagnitude, rounded, rowOf } from "./numbers.js";
+import { expectRows, readRows } from "./compare.js";
+import { fp4RowOf, largestMagnitude, rounded, rowOf } from "./numbers.js";
 import { type DefineCase, describeCase } from "./targets.js";
 
 type Piece = Pick<PackOp, "sourceColumn" | "columnCount" | "row" | "groupSpacing" | "column"> & {
@@ -57,12 +57,18 @@ function expectMatrix(bed: Testbed, matrix: Matrix, expected: Float32Array[]) {
   const identity = new Float32Array(COLUMNS * COLUMNS).map((_, index) => Number(index % (COLUMNS + 1) === 0));
   const input = bed.tensor(hostTensor("bf16", COLUMNS, identity));
   const ones = hostTensor("f32", 1, new Float32Array(ROWS).fill(1));
-  const scales = matrix.dtype === "f8" ? ({ granularity: "row", values: bed.dense(ones) } as const) : undefined;
+  const scales = ["f8", "sparseF8", "fp4"].includes(matrix.dtype)
+    ? ({ granularity: "row", values: bed.dense(ones) } as const)
+    : undefined;
   const output = bed.poisoned("f32", COLUMNS, ROWS);
   const plain = { extent: "tokens", gated: false, gain: 1 } as const;
   bed.run([{ op: "linear", input, weight: matrix, scales, output, ...plain }], decodeStep(COLUMNS));
   const columnAt = (column: number) => ({ values: expected.map((row) => row[column]) });
   expectRows(bed, output, COLUMNS, columnAt, { label: "the transposed matrix" });
+}
+
+function targetRow(piece: Pick<Piece, "row" | "groupSpacing">, row: number) {
+  return piece.row + Math.floor(row / 8) * piece.groupSpacing + (row % 8);
 }
 
 function checkPack(bed: Testbed, from: DType, to: DType, pieces: Piece[], transposed: boolean) {
@@ -76,7 +82,7 @@ function checkPack(bed: Testbed, from: DType, to: DType, pieces: Piece[], transp
     for (let row = 0; row < rows; row++) {
       const values = rowOf(host, row);
       for (let column = 0; column < columns; column++) stored[column * rows + row] = values[column];
-      const target = piece.row + Math.floor(row / 8) * piece.groupSpacing + (row % 8);
+      const target = targetRow(piece, row);
       const scale = scales ? Math.fround(Math.max(largestMagnitude(values) / 448, 1e-12)) : 1;
       expectedScales[target] = scale;
       const kept = values.subarray(piece.sourceColumn, piece.sourceColumn + piece.columnCount);
@@ -96,6 +102,81 @@ function checkPack(bed: Testbed, from: DType, to: DType, pieces: Piece[], transp
   expectMatrix(bed, matrix, expected);
 }
 
+function bytesOf(rows: number, columns: number, byteAt: (index: number) => number): HostTensor {
+  return { dtype: "u8", rows, columns, bytes: new Uint8Array(rows * columns).map((_, index) => byteAt(index)) };
+}
+
+/** As `pack` takes it, and the values that a row of it stands for. */
+interface CompressedSource {
+  source: HostTensor;
+  companion?: HostTensor;
+  valuesAt(row: number): Float32Array;
+}
+
+const TWO_OF_FOUR = [0b0011, 0b0101, 0b0110, 0b1001, 0b1010, 0b1100];
+
+function sparseSource(rows: number, columns: number, seed: number) {
+  const kept = randomRows("f8", rows, columns / 2, (row) => 1000 * seed + row, SPREADS);
+  const quadMask = (quad: number) => TWO_OF_FOUR[hash(quad, seed) % 6];
+  const mask = bytesOf(rows, columns / 8, (index) => quadMask(2 * index) | (quadMask(2 * index + 1) << 4));
+  let next = 0;
+  // Pruning by a mask leaves zeros of both signs.
+  const codeAt = (index: number) =>
+    (mask.bytes[index >> 3] >> (index % 8)) & 1 ? kept.bytes[next++] : hash(index) & 0x80;
+  const dense: HostTensor = { ...bytesOf(rows, columns, codeAt), dtype: "f8" };
+  return { kept, mask, dense, valuesAt: (row: number) => rowOf(dense, row) };
+}
+
+const COMPRESSED_SOURCES = {
+  fp4(rows, columns, seed) {
+    const source = bytesOf(rows, columns / 2, (index) => hash(index, seed));
+    const companion = bytesOf(rows, Math.ceil(columns / 16), (index) => hash(seed, index) % 127);
+    return { source, companion, valuesAt: (row) => fp4RowOf(source, companion, row) };
+  },
+  dense(...size) {
+    const { dense, valuesAt } = sparseSource(...size);
+    return { source: dense, valuesAt };
+  },
+  bitmask(...size) {
+    const { kept, mask, valuesAt } = sparseSource(...size);
+    return { source: kept, companion: mask, valuesAt };
+  },
+} satisfies Record<string, (rows: number, columns: number, seed: number) => CompressedSource>;
+type CompressedKind = keyof typeof COMPRESSED_SOURCES;
+
+const COMPRESSED_LAYOUTS: Record<string, Piece[]> = {
+  ...LAYOUTS,
+  "odd columns": [{ ...WHOLE, rows: 51, columns: 352, sourceColumn: 24, columnCount: 304, row: 16, column: 8 }],
+};
+
+/** Returns the matrix, what it should hold, and whether `pack` reported a fault. */
+function packCompressed(bed: Testbed, kind: CompressedKind, pieces: Piece[], spoil?: (made: CompressedSource) => void) {
+  const matrix = bed.emptyMatrix(kind === "fp4" ? "fp4" : "sparseF8", ROWS, COLUMNS);
+  const expected = Array.from({ length: ROWS }, () => new Float32Array(COLUMNS));
+  const faults = kind === "fp4" ? undefined : bed.dense(hostTensor("i32", 1, Float32Array.of(0)));
+  const ops = pieces.map(({ rows, columns, ...piece }, index): PackOp => {
+    const made: CompressedSource = COMPRESSED_SOURCES[kind](rows, columns, index);
+    for (let row = 0; row < rows; row++) {
+      const kept = made.valuesAt(row).subarray(piece.sourceColumn, piece.sourceColumn + piece.columnCount);
+      expected[targetRow(piece, row)].set(kept, piece.column);
+    }
+    spoil?.(made);
+    return {
+      ...wholePack(bed.dense(made.source), matrix, made.companion && bed.dense(made.companion)),
+      ...piece,
+      faults,
+    };
+  });
+  bed.run(ops);
+  return { matrix, expected, faulted: faults !== undefined && readRows(bed, faults)[0][0] === 1 };
+}
+
+const SPOILERS: [name: string, kind: CompressedKind, spoil: (made: CompressedSource) => void][] = [
+  ["three values in four columns", "dense", ({ source }) => source.bytes.set([1, 0, 2, 3], 4000)],
+  ["three bits of four", "bitmask", ({ companion }) => companion?.bytes.set([0x73], 999)],
+  ["one bit of four", "bitmask", ({ companion }) => companion?.bytes.set([0x32], 999)],
+];
+
 export function definePackCases(define: DefineCase) {
   describe("pack", () => {
     for (const [c, [from, to]] of CONVERSIONS.entries()) {
@@ -106,6 +187,20 @@ export function definePackCases(define: DefineCase) {
           checkPack(bed, from, to, pieces, transposed),
         );
       }
+    }
+    for (const kind of Object.keys(COMPRESSED_SOURCES) as CompressedKind[]) {
+      for (const [layout, pieces] of Object.entries(COMPRESSED_LAYOUTS)) {
+        define(`${layout}: ${kind === "fp4" ? kind : `sparse from ${kind}`}`, { direct: true }, (bed) => {
+          const { matrix, expected, faulted } = packCompressed(bed, kind, pieces);
+          expect(faulted).toBe(false);
+          expectMatrix(bed, matrix, expected);
+        });
+      }
+    }
+    for (const [name, kind, spoil] of SPOILERS) {
+      define(`sparse reports ${name}`, { direct: true }, (bed) => {
+        expect(packCompressed(bed, kind, [WHOLE], spoil).faulted).toBe(true);
+      });
     }
   });
 }
