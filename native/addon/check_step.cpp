@@ -53,7 +53,8 @@ void StepBounds::cover(const Op& op) {
   if (const auto* embed = std::get_if<EmbedOp>(&op)) {
     coverRows(Extent::tokens, embed->output);
     coverHistory(embed->history);
-    if (embed->positions) lower(positions_, embed->positions.rows);
+    lower(positions_, embed->history.columns - embed->ahead);
+    if (embed->positions) lower(positions_, embed->positions.rows - embed->ahead);
   } else if (const auto* linear = std::get_if<LinearOp>(&op)) {
     coverRows(linear->extent, linear->output);
   } else if (const auto* experts = std::get_if<ExpertsOp>(&op)) {
@@ -83,6 +84,15 @@ void StepBounds::cover(const Op& op) {
     coverRows(Extent::outputs, sample->logits);
     coverHistory(sample->history);
     lower(vocabulary_, sample->vocabulary);
+  } else if (const auto* lookUp = std::get_if<LookUpDraftsOp>(&op)) {
+    coverHistory(lookUp->history);
+    lower(positions_, lookUp->history.columns - 1);
+  } else if (const auto* copy = std::get_if<CopyRowsOp>(&op)) {
+    lower(copy->route == CopyRowsOp::recall ? slots_ : limits_.tokens, copy->input.rows);
+    lower(copy->route == CopyRowsOp::keep ? slots_ : limits_.tokens, copy->output.rows);
+  } else if (const auto* spread = std::get_if<SpreadLogitsOp>(&op)) {
+    coverRows(Extent::outputs, spread->input);
+    coverRows(Extent::outputs, spread->output);
   }
 }
 

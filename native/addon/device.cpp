@@ -25,6 +25,7 @@ Device::Device(const Napi::CallbackInfo& call) : ObjectWrap(call) {
   const bool cuda = options.choice("kind", kDeviceKinds) == 1;
   const Fields limits = options.object("limits");
   options_.limits = {limits.count("tokens"), limits.count("sequences"), limits.count("outputs"), limits.count("words")};
+  if (limits.has("inFlight")) options_.limits.inFlight = std::max(1, limits.count("inFlight"));
   if (options.has("index")) options_.index = options.count("index");
   if (options.has("threads")) options_.threads = options.count("threads");
   require(options_.threads >= 1 && options_.threads <= kMostThreads, "threads must be from 1 to ", kMostThreads);
@@ -198,7 +199,8 @@ void Device::run(const Napi::CallbackInfo& call) {
   const CompiledProgram& compiled = programs_.at(id);
   require(pausedProgram_ == 0, "the last step has not been resumed");
   require(compiled.program != nullptr, "the program uses a buffer that was freed");
-  require(resultCounts_.size() < kMaxStepsInFlight, kMaxStepsInFlight, " steps are already in flight");
+  require(std::ssize(resultCounts_) < options_.limits.inFlight, options_.limits.inFlight,
+          " steps are already in flight");
   const Step& step = compiled.bounds.needsStep() ? copyStep(call[1], compiled.bounds) : kNoStep;
   compiled.program->run(step);
   resultCounts_.push_back(compiled.bounds.samples() ? step.outputs : 0);

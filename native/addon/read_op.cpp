@@ -40,6 +40,13 @@ void check(const RecordTokensOp& op, const Target& target);
 SampleOp read(Tag<SampleOp>, const Fields& op, Views& views);
 void check(const SampleOp& op, const Target& target);
 
+LookUpDraftsOp read(Tag<LookUpDraftsOp>, const Fields& op, Views& views);
+void check(const LookUpDraftsOp& op, const Target& target);
+CopyRowsOp read(Tag<CopyRowsOp>, const Fields& op, Views& views);
+void check(const CopyRowsOp& op, const Target& target);
+SpreadLogitsOp read(Tag<SpreadLogitsOp>, const Fields& op, Views& views);
+void check(const SpreadLogitsOp& op, const Target& target);
+
 namespace {
 
 template <typename>

@@ -6,6 +6,7 @@
 #include "core/ops/attention.h"
 #include "core/ops/collectives.h"
 #include "core/ops/delta.h"
+#include "core/ops/draft.h"
 #include "core/ops/experts.h"
 #include "core/ops/linear.h"
 #include "core/ops/lookup.h"
@@ -14,8 +15,8 @@
 
 namespace octavo {
 
-using Op =
-    std::variant<PackOp, QuantizeVectorsOp, DequantizeVectorsOp, EmbedOp, LinearOp, ExpertsOp, AttentionOp, DeltaOp,
-                 SelectOutputsOp, AllReduceOp, AllGatherOp, SendOp, ReceiveOp, RecordTokensOp, SampleOp, AddBiasOp>;
+using Op = std::variant<PackOp, QuantizeVectorsOp, DequantizeVectorsOp, EmbedOp, LinearOp, ExpertsOp, AttentionOp,
+                        DeltaOp, SelectOutputsOp, AllReduceOp, AllGatherOp, SendOp, ReceiveOp, RecordTokensOp, SampleOp,
+                        LookUpDraftsOp, CopyRowsOp, SpreadLogitsOp, AddBiasOp>;
 
 }  // namespace octavo

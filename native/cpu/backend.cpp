@@ -63,7 +63,9 @@ class CpuBackend : public Backend {
       : options_(options),
         instructionSet_(chooseInstructionSet(options.kernels)),
         traits_{processorName(), instructionSet_.name},
-        workspace_(options_) {
+        workspace_(options_),
+        finished_(options.limits.inFlight) {
+    workspace_.verdicts.resize(options.limits.sequences);
     for (FinishedStep& step : finished_) step.results.resize(options.limits.outputs);
   }
 
@@ -87,7 +89,7 @@ class CpuBackend : public Backend {
   }
 
   double wait(Result* results, int count) override {
-    const FinishedStep& step = finished_[waited_++ % kMaxStepsInFlight];
+    const FinishedStep& step = finished_[waited_++ % finished_.size()];
     std::copy_n(step.results.begin(), count, results);
     return step.milliseconds;
   }
@@ -102,16 +104,26 @@ class CpuBackend : public Backend {
     explicit KernelList(CpuBackend& owner) : backend(owner) {}
     void run(const Step& step) override {
       backend.startedAt_ = std::chrono::steady_clock::now();
-      for (const cpu::Kernel& kernel : head) kernel(step);
+      const Step& exact = backend.rewind(step, step.words);
+      for (const cpu::Kernel& kernel : head) kernel(exact);
       if (step.lateWords == 0) resume(step);
     }
-    void resume(const Step& step) override { backend.finish(tail, step); }
+    void resume(const Step& step) override { backend.finish(tail, backend.rewind(step, step.words + step.lateWords)); }
     CpuBackend& backend;
     std::vector<cpu::Kernel> head, tail;  // The tail starts at the first sample op.
   };
 
+  // The step, or a copy of its first `words` without the drafts that were rejected.
+  const Step& rewind(const Step& step, int words) {
+    if (!awaitsVerdicts(step)) return step;
+    rewound_.assign(step.at(0), step.at(words));
+    Step& copy = *reinterpret_cast<Step*>(rewound_.data());
+    for (int index = 0; index < step.sequences; ++index) rewindSequence(copy, index, workspace_.verdicts.data());
+    return copy;
+  }
+
   void finish(const std::vector<cpu::Kernel>& kernels, const Step& step) {
-    FinishedStep& record = finished_[started_ % kMaxStepsInFlight];
+    FinishedStep& record = finished_[started_ % finished_.size()];
     workspace_.results = record.results.data();
     for (const cpu::Kernel& kernel : kernels) kernel(step);
     record.milliseconds =
@@ -124,7 +136,8 @@ class CpuBackend : public Backend {
   DeviceTraits traits_;
   PageAllocator allocator_;
   cpu::Workspace workspace_;
-  FinishedStep finished_[kMaxStepsInFlight];
+  std::vector<FinishedStep> finished_;
+  std::vector<int32_t> rewound_;
   std::chrono::steady_clock::time_point startedAt_;
   size_t started_ = 0;
   size_t waited_ = 0;

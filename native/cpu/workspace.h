@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "collectives/cpu_group.h"
+#include "core/verdicts.h"
 #include "cpu/memory.h"
 #include "cpu/thread_pool.h"
 
@@ -41,7 +42,8 @@ struct Workspace {
   Scratch aroundLinears{1};  // For an op that runs linears, which use the other two.
   Scratch local;             // A part for each thread.
   PerGroup<std::unique_ptr<CpuGroup>> groups;
-  Result* results = nullptr;  // Of the step that is running.
+  std::vector<Verdicts> verdicts;  // For each slot.
+  Result* results = nullptr;       // Of the step that is running.
 };
 
 using Kernel = std::function<void(const Step&)>;

@@ -21,6 +21,9 @@ Launch compile(Context& context, const SendOp& op);
 Launch compile(Context& context, const ReceiveOp& op);
 Launch compile(Context& context, const RecordTokensOp& op);
 Launch compile(Context& context, const SampleOp& op);
+Launch compile(Context& context, const LookUpDraftsOp& op);
+Launch compile(Context& context, const CopyRowsOp& op);
+Launch compile(Context& context, const SpreadLogitsOp& op);
 
 int decodeBlocksPerPart(const AttentionOp& op);
 

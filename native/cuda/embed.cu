@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kThreads) embed(EmbedOp op, const Step* step) 
   int32_t* history = op.history.row<int32_t>(sequence.slot);
 
   // The sequence's blocks share the history's update, so none may rely on it.
-  const int position = sequence.positionOf(row), newIndex = position - sequence.newTokenPosition;
+  const int position = sequence.positionOf(row) + op.ahead, newIndex = position - sequence.newTokenPosition;
   const int token = newIndex >= 0 && newIndex < sequence.newTokenCount ? newTokens[newIndex] : history[position];
   writeNewTokens(step, sequence, history);
 

@@ -25,6 +25,10 @@ StepShape capacityOf(const std::vector<Op>& ops, const StepLimits& limits, Decod
     if (auto* add = std::get_if<AddBiasOp>(&op)) fit(shape.tokens, add->tensor);
     if (auto* select = std::get_if<SelectOutputsOp>(&op)) fit(shape.outputs, select->output);
     if (auto* sample = std::get_if<SampleOp>(&op)) fit(shape.outputs, sample->logits);
+    if (auto* copy = std::get_if<CopyRowsOp>(&op)) {
+      fit(shape.tokens, copy->route == CopyRowsOp::keep ? copy->input : copy->output);
+    }
+    if (auto* spread = std::get_if<SpreadLogitsOp>(&op)) fit(shape.outputs, spread->output);
     if (auto* linear = std::get_if<LinearOp>(&op)) {
       fit(linear->extent == Extent::tokens ? shape.tokens : shape.outputs, linear->output);
     }

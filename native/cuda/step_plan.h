@@ -1,7 +1,7 @@
 // How a step's attention is shared out among blocks. The host plans it, and it travels with the step.
 #pragma once
 
-#include "core/step.h"
+#include "core/verdicts.h"
 
 namespace octavo::cuda {
 
@@ -24,6 +24,7 @@ struct alignas(16) AttentionWork {
 struct alignas(16) StepPlan {
   Result* results;       // host memory
   const Step* hostStep;  // host memory, which alone has the late words
+  Verdicts* verdicts;    // for each slot
   int decodeCount;
 
   OCTAVO_SHARED const AttentionWork* work() const { return reinterpret_cast<const AttentionWork*>(this + 1); }

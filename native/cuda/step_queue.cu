@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cuda/ptx.cuh"
+
 namespace octavo::cuda {
 namespace {
 
@@ -21,10 +23,17 @@ Transfer transferOf(const Allocation& target, const Allocation& source, size_t b
 
 // A chunk a thread, so that the whole step costs one trip over the bus.
 __global__ void fetch(Transfer plan, Transfer step) {
+  letNextKernelStart();
   const int index = blockIdx.x * kFetchThreads + threadIdx.x;
   const Transfer transfer = index < plan.chunks ? plan : step;
   const int chunk = index < plan.chunks ? index : index - plan.chunks;
   if (chunk < transfer.chunks) transfer.target[chunk] = transfer.source[chunk];
+}
+
+__global__ void rewindStep(Step* step, const Verdicts* verdicts) {
+  awaitEarlierKernels();
+  const int index = blockIdx.x * kFetchThreads + threadIdx.x;
+  if (index < step->sequences) rewindSequence(*step, index, verdicts);
 }
 
 Allocation allocatePinned(size_t bytes) {
@@ -50,13 +59,14 @@ size_t planBytes(int workCount) { return sizeof(StepPlan) + workCount * sizeof(A
 
 }  // namespace
 
-StepQueue::StepQueue(Context& context) : context_(context) {
+StepQueue::StepQueue(Context& context) : context_(context), slots_(context.limits.inFlight + 1) {
   const StepLimits& limits = context.limits;
   const int mostWork =
       limits.sequences + limits.tokens / kPrefillSpanTokens + kMostSpareRounds * context.multiprocessors;
   const size_t stepBytes = sizeof(Step) + limits.words * sizeof(int32_t);
   devicePlan_ = context.allocate(planBytes(mostWork));
   deviceStep_ = context.allocate(stepBytes);
+  verdicts_ = context.allocate(limits.sequences * sizeof(Verdicts));
   context.plan = static_cast<const StepPlan*>(devicePlan_.get());
   context.step = static_cast<const Step*>(deviceStep_.get());
   for (Slot& slot : slots_) {
@@ -64,12 +74,14 @@ StepQueue::StepQueue(Context& context) : context_(context) {
             allocatePinned((limits.outputs + 1) * sizeof(Result)), createEvent(), createEvent()};
   }
   context.load(fetch);
+  context.load(rewindStep);
 }
 
 StepShape StepQueue::begin(const Step& step, DecodeBudget budget) {
   Slot& next = slot(begun_);
   auto& plan = *static_cast<StepPlan*>(next.plan.get());
   plan.results = static_cast<Result*>(next.results.get());
+  plan.verdicts = static_cast<Verdicts*>(verdicts_.get());
   plan.hostStep = static_cast<const Step*>(next.step.get());
   const StepShape shape = planStep(step, budget, plan);
   const size_t stepBytes = std::max(sizeof(Step), step.words * sizeof(int32_t));
@@ -83,6 +95,10 @@ StepShape StepQueue::begin(const Step& step, DecodeBudget budget) {
   context_.fence();
   context_.launch(fetch, {dim3(ceilDivide(planTransfer.chunks + stepTransfer.chunks, kFetchThreads)), kFetchThreads},
                   planTransfer, stepTransfer);
+  if (awaitsVerdicts(step)) {
+    context_.launch(rewindStep, {dim3(ceilDivide(step.sequences, kFetchThreads)), kFetchThreads},
+                    static_cast<Step*>(deviceStep_.get()), plan.verdicts);
+  }
   context_.fence();
   return shape;
 }

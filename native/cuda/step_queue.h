@@ -1,7 +1,7 @@
 // Carries steps to the card and results back, with several steps in flight.
 #pragma once
 
-#include <array>
+#include <vector>
 
 #include "cuda/context.h"
 
@@ -32,9 +32,9 @@ class StepQueue {
   Slot& slot(uint64_t step) { return slots_[step % slots_.size()]; }
 
   Context& context_;
-  Allocation devicePlan_, deviceStep_;
+  Allocation devicePlan_, deviceStep_, verdicts_;
   // One to spare, as a queued step is timed from the event of the one before.
-  std::array<Slot, kMaxStepsInFlight + 1> slots_;
+  std::vector<Slot> slots_;
   uint64_t begun_ = 0, taken_ = 0;
 };
 

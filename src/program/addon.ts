@@ -86,7 +86,7 @@ export interface NativeDevice {
   /** Checks the ops, and reserves all the scratch memory that running them needs. */
   compile(ops: readonly Op[], options: CompileOptions): ProgramId;
   release(program: ProgramId): void;
-  /** Copies the step and starts it, with at most MAX_STEPS_IN_FLIGHT not yet waited for. `pack` ops need no step. */
+  /** Copies the step and starts it, with at most `limits.inFlight` not yet waited for. `pack` ops need no step. */
   run(program: ProgramId, step?: Int32Array): void;
   /**
    * A step with late words stops before its program's first sample op, and no other can start. This gives it those

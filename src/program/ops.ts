@@ -3,6 +3,7 @@
 import type { AttentionOp } from "./ops/attention.js";
 import type { AllGatherOp, AllReduceOp, PeerOp } from "./ops/collectives.js";
 import type { DeltaOp } from "./ops/delta.js";
+import type { CopyRowsOp, LookUpDraftsOp, SpreadLogitsOp } from "./ops/draft.js";
 import type { ExpertsOp } from "./ops/experts.js";
 import type { AddBiasOp, LinearOp, PackOp } from "./ops/linear.js";
 import type { EmbedOp, RecordTokensOp, SelectOutputsOp } from "./ops/lookup.js";
@@ -12,6 +13,7 @@ import type { DequantizeVectorsOp, QuantizeVectorsOp } from "./ops/vector-fp8.js
 export * from "./ops/attention.js";
 export * from "./ops/collectives.js";
 export * from "./ops/delta.js";
+export * from "./ops/draft.js";
 export * from "./ops/experts.js";
 export * from "./ops/linear.js";
 export * from "./ops/lookup.js";
@@ -34,4 +36,7 @@ export type Op =
   | PeerOp
   | RecordTokensOp
   | SampleOp
+  | LookUpDraftsOp
+  | CopyRowsOp
+  | SpreadLogitsOp
   | AddBiasOp;

@@ -121,4 +121,6 @@ export interface StepLimits {
   sequences: number;
   outputs: number;
   words: number;
+  /** Runs that have not been waited for, if not MAX_STEPS_IN_FLIGHT. Each of a drafter's passes is one. */
+  inFlight?: number;
 }

@@ -13,7 +13,8 @@ EmbedOp read(Tag<EmbedOp>, const Fields& op, Views& views) {
           .firstToken = op.count("firstToken"),
           .gain = op.real("gain"),
           .positions = op.has("positions") ? views.matrix(op, "positions") : Matrix{},
-          .output = views.tensor(op, "output")};
+          .output = views.tensor(op, "output"),
+          .ahead = op.has("ahead") && op.flag("ahead")};
 }
 
 void check(const EmbedOp& op, const Target&) {

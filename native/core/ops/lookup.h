@@ -13,6 +13,7 @@ struct EmbedOp {
   float gain;
   Matrix positions;
   Tensor output;
+  bool ahead = false;
 };
 
 struct RecordTokensOp {

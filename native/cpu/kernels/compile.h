@@ -22,5 +22,8 @@ Kernel compile(const SendOp& op, Workspace& workspace);
 Kernel compile(const ReceiveOp& op, Workspace& workspace);
 Kernel compile(const RecordTokensOp& op, Workspace& workspace);
 Kernel compile(const SampleOp& op, Workspace& workspace);
+Kernel compile(const LookUpDraftsOp& op, Workspace& workspace);
+Kernel compile(const CopyRowsOp& op, Workspace& workspace);
+Kernel compile(const SpreadLogitsOp& op, Workspace& workspace);
 
 }  // namespace octavo::cpu::OCTAVO_ISA

@@ -20,7 +20,7 @@ void embedRow(const EmbedOp& op, const Step& step, int row, float* scratch) {
   const int width = paddedToLanes(op.table.columns);
   float *sums = scratch, *addend = scratch + width, *elements = scratch + 2 * width;
   const Sequence& sequence = step.sequenceOfRow(row);
-  const int position = sequence.positionOf(row);
+  const int position = sequence.positionOf(row) + op.ahead;
   const int64_t index = int64_t{op.history.row<int32_t>(sequence.slot)[position]} - op.firstToken;
   if (index >= 0 && index < op.table.rows) {
     readRow(op.table, static_cast<int>(index), elements, sums);

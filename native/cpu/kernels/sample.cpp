@@ -57,7 +57,7 @@ void reportLogprobs(Logits logits, float largest, int topCount, Result& result) 
   for (TokenValue& entry : std::span(top, topCount)) entry.value = entry.value - largest - logTotal;
 }
 
-Result sampleOutput(const SampleOp& op, const Step& step, int index, float* scratch) {
+Result sampleOutput(const SampleOp& op, const Step& step, int index, float* scratch, Verdicts* verdicts) {
   const Output& output = step.output(index);
   const Sequence& sequence = step.sequenceOfRow(output.row);
   const int position = sequence.positionOf(output.row);
@@ -83,7 +83,10 @@ Result sampleOutput(const SampleOp& op, const Step& step, int index, float* scra
   Result result{.token = kFailedToken};
   if (std::isfinite(largest.value)) result.token = output.draws ? draw() : history[position + 1];
   if (result.token < 0 || result.token >= op.vocabulary) result.token = kFailedToken;
-  if (output.draws) history[position + 1] = std::max(result.token, 0);
+  if (output.draws) {
+    result.accepted = judgeDraft(sequence, output.row, result.token, history, verdicts);
+    history[position + 1] = std::max(result.token, 0);
+  }
   if (result.token != kFailedToken && output.topCount >= 0)
     reportLogprobs(logits, largest.value, output.topCount, result);
   return result;
@@ -95,7 +98,8 @@ Kernel compile(const SampleOp& op, Workspace& workspace) {
   workspace.local.reserve(3 * sizeof(float) * op.vocabulary);
   return [op, &workspace](const Step& step) {
     workspace.pool.forEach(step.outputs, [&](int index, int thread) {
-      workspace.results[index] = sampleOutput(op, step, index, workspace.local.as<float>(thread));
+      workspace.results[index] =
+          sampleOutput(op, step, index, workspace.local.as<float>(thread), workspace.verdicts.data());
     });
   };
 }

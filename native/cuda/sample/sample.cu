@@ -114,6 +114,8 @@ __global__ void __launch_bounds__(kTeamThreads)
   }
   if (team.leads()) {
     result.token = token;
+    result.accepted = output.draws && judgeDraft(sequence, output.row, token, history, plan->verdicts);
+    result.match = 0;
     if (output.draws && position + 1 < op.history.columns) history[position + 1] = max(token, 0);
   }
   if (token != kFailedToken && output.topCount >= 0)

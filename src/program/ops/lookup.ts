@@ -10,6 +10,8 @@ export interface EmbedOp {
   firstToken: number;
   gain: number;
   positions?: Matrix;
+  /** Each row takes the token and the position after its own. */
+  ahead?: boolean;
   output: Tensor;
 }
 

@@ -2,6 +2,7 @@ import type { Tensor } from "./operands.js";
 
 /**
  * Writes one result for each output of the step, and each drawn token into the history after its row's position.
+ * Where that replaces a draft, the result and the device's record for the slot say whether the two were equal.
  *
  * A draw applies, in order: allowed tokens and the mask, logit biases, the repetition penalty (prompt and reply),
  * frequency and presence penalties (reply only), temperature, min-p, top-k, then top-p over what is left; ties at a

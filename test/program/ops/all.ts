@@ -1,5 +1,6 @@
 import { defineAttentionCases } from "./attention.js";
 import { defineDeltaCases } from "./delta.js";
+import { defineDraftCases } from "./draft.js";
 import { defineLinearCases } from "./linear.js";
 import { defineLookupCases } from "./lookup.js";
 import { definePackCases } from "./pack.js";
@@ -17,4 +18,5 @@ export function defineOpTests(targets: readonly Target[]) {
   defineAttentionCases(define);
   defineDeltaCases(define);
   defineSampleCases(define);
+  defineDraftCases(define);
 }
