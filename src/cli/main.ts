@@ -2,6 +2,7 @@
 import { Command } from "commander";
 import { UserError } from "../errors.js";
 import { benchCommand } from "./bench.js";
+import { inspectCommand } from "./inspect-flags.js";
 import { normalizeServeArguments, serveCommand } from "./serve-flags.js";
 import { VERSION } from "./version.js";
 
@@ -11,11 +12,14 @@ const program = new Command("octavo")
   .version(VERSION)
   .enablePositionalOptions()
   .addCommand(serveCommand(async (flags) => (await import("./serve.js")).serve(flags)))
+  .addCommand(inspectCommand())
   .addCommand(benchCommand());
 
 const words = process.argv.slice(2);
 try {
-  await program.parseAsync(words[0] === "serve" ? normalizeServeArguments(words) : words, { from: "user" });
+  await program.parseAsync(["serve", "inspect"].includes(words[0]) ? normalizeServeArguments(words) : words, {
+    from: "user",
+  });
 } catch (error) {
   console.error(error instanceof UserError ? `error: ${error.message}` : error);
   process.exit(1);

@@ -4,41 +4,21 @@ import { isJsonObject, type JsonObject } from "../checkpoint/json.js";
 import { DEFAULT_MAX_QUEUED_REQUESTS } from "../http/limits.js";
 import { REASONING_PARSERS, type ReasoningParserName } from "../text/reply/reasoning.js";
 import { TOOL_PARSER_NAMES, type ToolParserName } from "../text/tools/formats.js";
+import { addEngineFlags, choice, type EngineFlags, settleEngineFlags } from "./engine-flags.js";
 import { integerFrom, jsonObject, listOf, numberWhere, tryJson } from "./values.js";
 
 export const DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
-export interface ServeFlags {
+export interface ServeFlags extends EngineFlags {
   model: string;
   revision?: string;
   downloadDir?: string;
   loadFormat: "auto" | "safetensors" | "dummy";
   hfOverrides?: JsonObject;
-  quantization?: "fp8";
-  dtype: "auto" | "bfloat16" | "float16" | "half" | "float32";
   chatTemplate?: string;
   defaultChatTemplateKwargs?: JsonObject;
   toolCallParser?: ToolParserName;
   reasoningParser?: ReasoningParserName;
-
-  device: "auto" | "cpu" | "cuda";
-  deviceIds?: number[];
-  tensorParallelSize: number;
-  enableExpertParallel?: boolean;
-  threads?: number;
-  kernels?: string;
-  enforceEager?: boolean;
-  deterministic?: boolean;
-
-  maxModelLen?: number | "auto";
-  maxNumSeqs?: number;
-  maxNumBatchedTokens?: number;
-  gpuMemoryUtilization: number;
-  blockSize: number;
-  numGpuBlocksOverride?: number;
-  kvCacheDtype: "auto" | "fp8" | "fp8_e4m3";
-  enablePrefixCaching: boolean;
-  stepTimeout?: number;
 
   host: string;
   port: number;
@@ -125,12 +105,6 @@ function existingFile(path: string): string {
   return path;
 }
 
-function choice(flags: string, description: string, choices: string[]): Option {
-  return new Option(flags, description).choices(choices).default(choices[0]);
-}
-
-const count = integerFrom(1);
-
 function addModelFlags(command: Command): void {
   command
     .optionsGroup("Model:")
@@ -159,59 +133,6 @@ function addModelFlags(command: Command): void {
     );
 }
 
-function addDeviceFlags(command: Command): void {
-  command
-    .optionsGroup("Device:")
-    .addOption(choice("--device <kind>", "auto takes CUDA if there is a suitable card", ["auto", "cpu", "cuda"]))
-    .option(
-      "--device-ids <cards...>",
-      "each rank's CUDA card",
-      listOf((text) => text.split(",").map(integerFrom(0))),
-    )
-    .option(
-      "--tensor-parallel-size <ranks>",
-      "split the model over this many ranks; also -tp (default: 1)",
-      integerFrom(1, 256),
-    )
-    .addOption(choice("--pipeline-parallel-size <stages>", "", ["1"]).hideHelp())
-    .option("--enable-expert-parallel", "give each tensor rank whole experts, not a slice of every one; also -ep")
-    .addOption(new Option("--no-enable-expert-parallel").hideHelp())
-    .option(
-      "--threads <count>",
-      "CPU threads for each rank (default: the available cores, divided)",
-      integerFrom(1, 1024),
-    )
-    .option("--kernels <name>", "avx2 or portable on CPU, generic on CUDA (default: the fastest)")
-    .option("--deterministic", "make results independent of the load on CUDA (env: VLLM_BATCH_INVARIANT=1)")
-    .option("--enforce-eager", "capture no CUDA graphs")
-    .addOption(new Option("--no-enforce-eager").hideHelp());
-}
-
-function addEngineFlags(command: Command): void {
-  const context = (text: string): number | "auto" => (["auto", "-1"].includes(text) ? "auto" : integerFrom(2)(text));
-  const fraction = numberWhere((value) => value > 0 && value <= 1, "a fraction above 0, up to 1");
-  const blockSize = numberWhere(
-    (value) => [1, 2, 4, 8, 16, 32, 64, 128, 256].includes(value),
-    "a power of two up to 256",
-  );
-  command
-    .optionsGroup("Engine:")
-    .option("--max-model-len <tokens>", "prompt plus reply (default: the model's, or what fits)", context)
-    .option("--max-num-seqs <count>", "sequences that run at once (default: by device)", integerFrom(1, 2 ** 16))
-    .option("--max-num-batched-tokens <tokens>", "tokens in a step (default: by device)", integerFrom(1, 2 ** 20))
-    .option("--gpu-memory-utilization <fraction>", "the share of each card to use", fraction, 0.92)
-    .option("--block-size <tokens>", "tokens in a KV block", blockSize, 16)
-    .option("--num-gpu-blocks-override <blocks>", "the KV cache's size, on any device", count)
-    .addOption(choice("--kv-cache-dtype <type>", "fp8 halves the KV cache", ["auto", "fp8", "fp8_e4m3"]))
-    .addOption(new Option("--enable-prefix-caching").default(true).hideHelp())
-    .option("--no-enable-prefix-caching", "compute every prompt in full")
-    .addOption(
-      new Option("--step-timeout <seconds>", "a longer step is a hang (default: 60 on CUDA, 300 on CPU)")
-        .argParser(numberWhere((value) => value > 0, "seconds above 0"))
-        .env("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"),
-    );
-}
-
 function addServerFlags(command: Command): void {
   command
     .optionsGroup("Server:")
@@ -236,36 +157,35 @@ function addServerFlags(command: Command): void {
     );
 }
 
-export function serveCommand(serve: (flags: ServeFlags) => Promise<void>): Command {
-  const command: Command = new Command("serve")
-    .description("serve a model through an OpenAI-style API")
+/** `inspect` takes these too, so that it can stand in for `serve` in any command line. */
+export function modelCommand<Flags extends ServeFlags>(name: string, run: (flags: Flags) => Promise<void>): Command {
+  const command: Command = new Command(name)
     .argument("[model]", `a folder, hub id or catalogue name (default: ${DEFAULT_MODEL} in FP8)`)
-    .showHelpAfterError("`octavo serve --help` lists the flags.");
-  for (const addFlags of [addModelFlags, addDeviceFlags, addEngineFlags, addServerFlags]) addFlags(command);
+    .showHelpAfterError(`\`octavo ${name} --help\` lists the flags.`);
+  for (const addFlags of [addModelFlags, addEngineFlags, addServerFlags]) addFlags(command);
   const ignored: string[] = [];
   for (const option of IGNORED_FLAGS.map((flags) => new Option(flags).hideHelp())) {
     command.addOption(option).on(`option:${option.name()}`, () => ignored.push(`--${option.name()}`));
   }
 
-  return command.action((argument: string | undefined, given: Partial<ServeFlags>) => {
+  return command.action((argument: string | undefined, given: Partial<Flags>) => {
     if (argument !== undefined && given.model !== undefined && argument !== given.model) {
       command.error(`error: both ${argument} and --model ${given.model} name a model. Drop one.`);
     }
     if (!given.sslKeyfile !== !given.sslCertfile) command.error("error: give both --ssl-keyfile and --ssl-certfile.");
-    const { deviceIds, tensorParallelSize = deviceIds?.length ?? 1 } = given;
-    if (deviceIds && deviceIds.length !== tensorParallelSize) {
-      command.error(`error: give --device-ids one card for each of the ${tensorParallelSize} ranks.`);
-    }
     const model = argument ?? given.model;
     const environmentKey = process.env.VLLM_API_KEY;
-    return serve({
-      ...(given as ServeFlags),
+    return run({
+      ...(given as Flags),
+      ...settleEngineFlags(command, given as Flags),
       model: model ?? DEFAULT_MODEL,
       quantization: model === undefined ? "fp8" : given.quantization,
       apiKey: given.apiKey ?? (environmentKey ? [environmentKey] : undefined),
-      deterministic: given.deterministic ?? process.env.VLLM_BATCH_INVARIANT === "1",
-      tensorParallelSize,
       ignored,
     });
   });
+}
+
+export function serveCommand(serve: (flags: ServeFlags) => Promise<void>): Command {
+  return modelCommand("serve", serve).description("serve a model through an OpenAI-style API");
 }

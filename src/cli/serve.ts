@@ -1,5 +1,4 @@
-import { once } from "node:events";
-import { existsSync } from "node:fs";
+import { EventEmitter, once } from "node:events";
 import { createServer } from "node:net";
 import { setTimeout } from "node:timers/promises";
 import type { Logger } from "pino";
@@ -8,8 +7,12 @@ import { UserError } from "../errors.js";
 import type { HttpServer } from "../http/server.js";
 import { createLogger } from "../log.js";
 import { ensureAddonBuilt } from "../program/installed-addon.js";
-import { type Model, startEngine } from "../ranks/start.js";
+import type { EngineOptions } from "../ranks/launch.js";
+import type { NodeSettings } from "../ranks/nodes/protocol.js";
+import type { Model } from "../ranks/settings.js";
+import { startEngine, startHeadlessNode } from "../ranks/start.js";
 import type { TextModel } from "../text/text-model.js";
+import { engineSettings } from "./engine-flags.js";
 import type { ServeFlags } from "./serve-flags.js";
 import { VERSION } from "./version.js";
 
@@ -31,24 +34,26 @@ async function checkPortIsFree({ host, port }: ServeFlags): Promise<void> {
   probe.close();
 }
 
-async function findModel(flags: ServeFlags, logger: Logger): Promise<Model> {
-  const [{ resolveModelFolder }, { findInCatalogue }, { readModelSource }, { summarizeModel }] = await Promise.all([
-    import("../checkpoint/hub/resolve.js"),
-    import("../model/catalogue.js"),
-    import("../model/source.js"),
-    import("../model/summary.js"),
-  ]);
-  const { model: name, revision, downloadDir } = flags;
+const LEAST_SECRET_LENGTH = 32;
+
+function readRendezvous(flags: ServeFlags): NodeSettings | undefined {
+  const { nnodes: count, nodeRank: node, masterAddr: address, masterPort: port } = flags;
+  if (count === 1) return undefined;
+  const secret = process.env.OCTAVO_NODE_SECRET?.trim() ?? "";
+  if (secret.length < LEAST_SECRET_LENGTH) {
+    throw new UserError(
+      `Several nodes need the same OCTAVO_NODE_SECRET, of ${LEAST_SECRET_LENGTH} random characters or more, so that ` +
+        "no stranger can join them. `openssl rand -hex 32` makes one.",
+    );
+  }
+  return { count, node, address, port, secret, joinTimeoutSeconds: flags.distributedTimeoutSeconds };
+}
+
+function engineOptions(flags: ServeFlags, logger: Logger): EngineOptions {
+  const rendezvous = readRendezvous(flags);
   const dummy = flags.loadFormat === "dummy";
-  const known = existsSync(name) ? undefined : findInCatalogue(name);
-  const hubName = known && !name.includes("/") ? known.hubId : name;
-  const readModel = async (folder?: string): Promise<Model> => {
-    const source = await readModelSource({ folder, name, dummy, overrides: flags.hfOverrides });
-    return { source, summary: summarizeModel(source) };
-  };
-  if (known && dummy) return readModel();
-  const options = { revision, downloadDir, weights: !dummy, logger, checkConfig: readModel };
-  return readModel(await resolveModelFolder(hubName, options));
+  const model = import("./find-model.js").then(({ findModel }) => findModel(flags, logger, dummy));
+  return { ...engineSettings(flags), model, logger, version: VERSION, rendezvous };
 }
 
 async function loadText({ source }: Model, flags: ServeFlags): Promise<TextModel> {
@@ -58,37 +63,19 @@ async function loadText({ source }: Model, flags: ServeFlags): Promise<TextModel
 }
 
 /** This thread loads the HTTP code while CUDA initialises, and the tokenizer while the ranks load the weights. */
-async function start(flags: ServeFlags, logger: Logger): Promise<{ engine: Engine; server: HttpServer }> {
-  const model = findModel(flags, logger);
+async function start(
+  flags: ServeFlags,
+  logger: Logger,
+  onNodeLeaving: (node: number) => void,
+): Promise<{ engine: Engine; server: HttpServer }> {
+  const options = engineOptions(flags, logger);
+  const { model } = options;
   let onLoading = (): void => {};
   const loading = new Promise<void>((resolve) => {
     onLoading = resolve;
   });
   const [engine, { createHttpServer }, text] = await Promise.all([
-    startEngine({
-      model,
-      onLoading,
-      logger,
-      device: flags.device,
-      deviceIds: flags.deviceIds,
-      ranks: flags.tensorParallelSize,
-      threads: flags.threads,
-      kernels: flags.kernels,
-      dtype: flags.dtype === "float32" ? "f32" : "bf16",
-      quantize: flags.quantization === "fp8",
-      kvCache: flags.kvCacheDtype === "auto" ? "auto" : "fp8",
-      eager: flags.enforceEager ?? false,
-      expertParallel: flags.enableExpertParallel ?? false,
-      deterministic: flags.deterministic,
-      blockSize: flags.blockSize,
-      blockCount: flags.numGpuBlocksOverride,
-      gpuMemoryUtilization: flags.gpuMemoryUtilization,
-      prefixCaching: flags.enablePrefixCaching,
-      maxModelLength: flags.maxModelLen === "auto" ? undefined : flags.maxModelLen,
-      maxSequences: flags.maxNumSeqs,
-      maxStepTokens: flags.maxNumBatchedTokens,
-      stepTimeoutSeconds: flags.stepTimeout,
-    }),
+    startEngine({ ...options, onLoading }, onNodeLeaving),
     model.then(() => import("../http/server.js")),
     loading.then(async () => loadText(await model, flags)),
   ]);
@@ -128,9 +115,21 @@ export async function serve(flags: ServeFlags): Promise<void> {
   const logger = await createLogger();
   if (flags.ignored.length > 0) logger.info(`These flags have no effect in Octavo: ${flags.ignored.join(", ")}`);
   if (["float16", "half"].includes(flags.dtype)) logger.info(`--dtype ${flags.dtype} computes in bfloat16`);
-  await checkPortIsFree(flags);
+  if (!flags.headless) await checkPortIsFree(flags);
   await ensureAddonBuilt(logger);
-  const { engine, server } = await start(flags, logger);
+  if (flags.headless) {
+    const node = await startHeadlessNode(engineOptions(flags, logger));
+    onSignal = (signal): void => {
+      logger.info(`${signal}: this node works on until node 0 has finished its requests. A second signal ends it now.`);
+      onSignal = (): void => process.exit(1);
+      node.askToStop();
+    };
+    logger.info(`Node ${flags.nodeRank} is ready, ${process.uptime().toFixed(1)} s after starting`);
+    process.exit((await node.ended) ? 0 : 1);
+  }
+  const leaving = new EventEmitter();
+  const nodeLeft = once(leaving, "node");
+  const { engine, server } = await start(flags, logger, (node) => leaving.emit("node", node));
 
   const exitAfter = async (timeoutSeconds: number): Promise<void> => {
     await server.shutdown(timeoutSeconds);
@@ -147,5 +146,9 @@ export async function serve(flags: ServeFlags): Promise<void> {
     onSignal = (): void => void exitAfter(0);
     exitAfter(flags.shutdownTimeout);
   };
+  nodeLeft.then(([node]) => {
+    logger.info(`Node ${node} was told to stop: open requests have ${flags.shutdownTimeout} s to finish.`);
+    exitAfter(flags.shutdownTimeout);
+  });
   logger.info({ url }, `Serving ${flags.model} at ${url}, ${process.uptime().toFixed(1)} s after starting`);
 }

@@ -94,7 +94,8 @@ export class StepLoop {
   /** A mask needs the previous step's token, so it is computed while this step's forward pass runs. */
   private supplyMasks(batch: Batch, started: number): void {
     let forwardStart = started;
-    for (const earlier of this.inFlight.splice(0)) {
+    // A pipeline schedules a sequence only once its last token is known, so its earlier steps can stay in flight.
+    for (const earlier of (this.options.stages ?? 1) > 1 ? [] : this.inFlight.splice(0)) {
       this.complete(earlier);
       forwardStart = performance.now();
     }

@@ -1,5 +1,6 @@
 /** What a rank needs from the model, and the choices that shape it. Plans survive postMessage. */
 
+import type { Range } from "../checkpoint/range.js";
 import type { StepLimits } from "../program/step-layout.js";
 
 export interface ModelSource {
@@ -39,18 +40,32 @@ export interface ModelPlan {
   deterministic?: boolean;
 }
 
-/** One rank's shard, with its weights and working memory on the device. */
-export interface LoadedModel {
+/** What one rank's shard costs. */
+export interface Footprint {
+  readonly layers: Range;
+  /** All its weights, scales and norms. */
+  readonly residentBytes: number;
+  /** The activations of the largest step. */
+  readonly workingBytes: number;
+  /** What each token of the longest context costs in the token history, over all sequences. */
+  readonly positionBytes: number;
   /** What one KV block costs on this rank, over all layers. */
   readonly blockBytes: number;
   /** What one slot of recurrent state costs on this rank, over all layers; 0 for a model that has none. */
   readonly stateBytes: number;
   /** The weights that every step reads on this rank. */
   readonly weightBytes: number;
+}
+
+/** One rank's shard, with its weights and working memory on the device. */
+export interface LoadedModel extends Footprint {
   /** Things that the operator should see in the log. */
   readonly notes: readonly string[];
-  /** Allocates both pools and compiles every program. It runs no collective, and nothing is allocated after it. */
-  prepare(blockCount: number, stateCount?: number): StepRunner;
+  /**
+   * Allocates both pools and the token history, whose context may be shorter than the plan's, and compiles every
+   * program. It runs no collective, and nothing is allocated after it.
+   */
+  prepare(blockCount: number, stateCount?: number, maxModelLength?: number): StepRunner;
 }
 
 export interface StepRunner {

@@ -4,12 +4,13 @@ import { DummyCheckpoint } from "../checkpoint/dummy.js";
 import { openCheckpoint } from "../checkpoint/folder.js";
 import { UserError } from "../errors.js";
 import type { RankGroup, Shard } from "../layers/shard.js";
-import type { NativeDevice } from "../program/addon.js";
+import type { DeviceTraits, NativeDevice } from "../program/addon.js";
 import type { Format } from "../quant/format.js";
 import { ATTENTION_SCALE_NAMES, describeKvScales } from "../quant/kv-scales.js";
 import { recognizeFormat } from "../quant/recognize.js";
 import { runTransfers } from "../quant/transfer.js";
-import type { LoadedModel, ModelPlan } from "./api.js";
+import { absentDevice } from "./absent-device.js";
+import type { Footprint, LoadedModel, ModelPlan, StepRunner } from "./api.js";
 import { Programs } from "./programs.js";
 import { ALONE, createShard } from "./shard.js";
 
@@ -21,14 +22,13 @@ function listNotes(plan: ModelPlan, format: Format, shard: Shard): string[] {
   return notes;
 }
 
-/** Puts one rank's shard on its device. Any fault in the checkpoint's headers or scales shows before a matrix is read. */
-export async function loadModel(
+/** Allocates one rank's shard and records its programs, but moves no matrix. The checkpoint closes after `use`. */
+async function buildModel<T>(
   device: NativeDevice,
   plan: ModelPlan,
-  group: RankGroup,
-  onProgress: (fraction: number) => void,
-  stage = ALONE,
-): Promise<LoadedModel> {
+  [group, stage]: [RankGroup, RankGroup],
+  use: (built: { shard: Shard; programs: Programs; footprint: Footprint; notes: string[] }) => Promise<T>,
+): Promise<T> {
   const { folder, dummy } = plan.source;
   const config = new Config(plan.source.config);
   const architecture = readArchitecture(config);
@@ -42,17 +42,46 @@ export async function loadModel(
     const shard = createShard(device, plan, group, checkpoint, format, stage);
     const decoder = architecture.build(shard);
     checkpoint.refuseUnused([architecture.skipped, ATTENTION_SCALE_NAMES]);
+    const residentBytes = shard.memory.allocatedBytes;
     const programs = new Programs(device, shard, decoder, plan);
-    programs.reserveScratch();
-    await runTransfers(device, shard.weights.transfers, onProgress);
-    return {
+    const footprint = {
+      layers: decoder.layerRange,
+      residentBytes,
+      workingBytes: shard.memory.allocatedBytes - residentBytes,
+      positionBytes: programs.positionBytes,
       blockBytes: shard.cache.pool.entryBytes,
       stateBytes: shard.states.entryBytes,
       weightBytes: programs.weightBytes,
-      notes: listNotes(plan, format, shard),
-      prepare: (blockCount, stateCount = 1) => programs.prepare(blockCount, stateCount),
     };
+    return await use({ shard, programs, footprint, notes: listNotes(plan, format, shard) });
   } finally {
     checkpoint.close();
   }
+}
+
+/** Puts one rank's shard on its device. Any fault in the checkpoint's headers or scales shows before a matrix is read. */
+export function loadModel(
+  device: NativeDevice,
+  plan: ModelPlan,
+  group: RankGroup,
+  onProgress: (fraction: number) => void,
+  stage = ALONE,
+): Promise<LoadedModel> {
+  return buildModel(device, plan, [group, stage], async ({ shard, programs, footprint, notes }) => {
+    programs.reserveScratch();
+    await runTransfers(device, shard.weights.transfers, onProgress);
+    const prepare = (blockCount: number, stateCount = 1, maxModelLength = plan.maxModelLength): StepRunner =>
+      programs.prepare(blockCount, stateCount, maxModelLength);
+    return { ...footprint, notes, prepare };
+  });
+}
+
+/** What `loadModel` would take on a device with these traits. */
+export function measureModel(
+  traits: DeviceTraits,
+  plan: ModelPlan,
+  group: RankGroup,
+  stage: RankGroup,
+): Promise<Footprint> {
+  return buildModel(absentDevice(traits), plan, [group, stage], async ({ footprint }) => footprint);
 }

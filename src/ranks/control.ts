@@ -8,12 +8,12 @@ export const Word = {
   idleAt: 2,
   stepsCompleted: 3,
   stepsPublished: 4,
-  /** One word for each rank after the first. */
+  /** One word for each rank that reads steps: all of a node's but rank 0. */
   stepsTaken: 5,
 } as const;
 
-export function createControl(rankCount: number): Int32Array {
-  return new Int32Array(new SharedArrayBuffer(4 * (Word.stepsTaken + rankCount - 1)));
+export function createControl(readers: number): Int32Array {
+  return new Int32Array(new SharedArrayBuffer(4 * (Word.stepsTaken + readers)));
 }
 
 export function ring(control: Int32Array, word: number): void {

@@ -1,5 +1,5 @@
 import { existsSync, readFileSync } from "node:fs";
-import { availableParallelism, freemem } from "node:os";
+import { availableParallelism, freemem, totalmem } from "node:os";
 import { join } from "node:path";
 
 /** The files that hold a container's CPU quota and then its period, under cgroup v2 and v1. */
@@ -12,6 +12,10 @@ export function availableCores(cgroupFolder = "/sys/fs/cgroup"): number {
   );
   const [quota, period] = (files ?? []).flatMap((path) => readFileSync(path, "utf8").trim().split(" ")).map(Number);
   return Math.min(availableParallelism(), quota > 0 ? Math.max(1, Math.floor(quota / period)) : Infinity);
+}
+
+export function totalMemoryBytes(): number {
+  return Math.min(totalmem(), process.constrainedMemory() || Infinity);
 }
 
 /** Not `process.availableMemory`, which counts the checkpoint's pages in the page cache against a cgroup's limit. */

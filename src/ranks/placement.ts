@@ -1,10 +1,11 @@
 import { UserError } from "../errors.js";
-import type { CudaProbe } from "../program/addon.js";
+import type { CudaCard, CudaProbe } from "../program/addon.js";
 
 export interface PlacementOptions {
   device: "auto" | "cpu" | "cuda";
   /** One card for each rank. */
   deviceIds?: number[];
+  /** On this node. */
   ranks: number;
   dtype: "bf16" | "f32";
 }
@@ -14,6 +15,8 @@ export interface Placement {
   kind: "cpu" | "cuda";
   /** Each rank's card; empty on CPU. */
   cards: number[];
+  /** What each card is, by its index. */
+  specs: CudaCard[];
   reason: string;
   defaults: { sequences: number; tokens: number; stepTimeoutSeconds: number };
 }
@@ -22,7 +25,13 @@ const LEAST_CAPABILITY = 80;
 const LARGE_CARD_BYTES = 70 * 2 ** 30;
 
 function onCpu(reason: string): Placement {
-  return { kind: "cpu", cards: [], reason, defaults: { sequences: 64, tokens: 512, stepTimeoutSeconds: 300 } };
+  return {
+    kind: "cpu",
+    cards: [],
+    specs: [],
+    reason,
+    defaults: { sequences: 64, tokens: 512, stepTimeoutSeconds: 300 },
+  };
 }
 
 export async function placeRanks(options: PlacementOptions, probeCuda: () => Promise<CudaProbe>): Promise<Placement> {
@@ -53,7 +62,7 @@ export async function placeRanks(options: PlacementOptions, probeCuda: () => Pro
   const cards = deviceIds ?? usable.slice(0, ranks);
   if (cards.length < ranks) {
     throw new UserError(
-      `${ranks} ranks need ${ranks} cards, and the usable ones are ${choices}. Lower --tensor-parallel-size, or check CUDA_VISIBLE_DEVICES.`,
+      `${ranks} ranks need ${ranks} cards, and the usable ones are ${choices}. Lower --tensor-parallel-size or --pipeline-parallel-size, or check CUDA_VISIBLE_DEVICES.`,
     );
   }
   const unusable = cards.find((index) => !usable.includes(index));
@@ -63,6 +72,7 @@ export async function placeRanks(options: PlacementOptions, probeCuda: () => Pro
   return {
     kind: "cuda",
     cards,
+    specs: probe.cards,
     reason: demand ? `${demand} was given` : `found ${choices}`,
     defaults: { sequences: large ? 1024 : 256, tokens: large ? 8192 : 2048, stepTimeoutSeconds: 60 },
   };

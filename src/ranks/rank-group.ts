@@ -5,6 +5,7 @@ import { Piscina } from "piscina";
 import { loadAddon } from "../program/addon.js";
 import { abortRanks, createControl } from "./control.js";
 import type { Rank } from "./rank.js";
+import { placeOfRank, type RankPlace, ranksOfNode, type Topology } from "./topology.js";
 import type { RankCall, RankFault, RankMessage, RankMethod, RankTask } from "./worker.js";
 
 /** How long an aborted rank gets to leave its collective and close its device. */
@@ -24,8 +25,12 @@ interface RankEvents {
   fault: [rank: number, fault: RankFault];
 }
 
-/** The ranks' threads, from the HTTP thread: one piscina pool and one long task each. */
+/** This node's ranks, from the main thread: one piscina pool and one long task each. An index counts within the node. */
 export class RankGroup extends EventEmitter<RankEvents> {
+  /** Each one's rank among those of all nodes. */
+  readonly members: number[];
+  /** The indices of those that read their steps from the channel. */
+  readonly followers: number[];
   readonly control: Int32Array;
   /** The ranks whose task has not ended. */
   private readonly live = new Set<number>();
@@ -34,33 +39,40 @@ export class RankGroup extends EventEmitter<RankEvents> {
   /** Node joins every thread on its way out, which one that is stuck in a native call would prevent. */
   private readonly exitNow = loadAddon().exitProcess;
 
-  constructor(readonly size: number) {
+  constructor(topology: Topology, node: number) {
     super();
-    this.control = createControl(size);
-    this.threads = Array.from({ length: size }, (_, rank) => this.spawn(rank));
+    this.members = ranksOfNode(topology, node);
+    this.followers = [...this.members.keys()].filter((index) => this.members[index] > 0);
+    this.control = createControl(this.followers.length);
+    this.threads = this.members.map((rank) => this.spawn(rank, placeOfRank(topology, rank)));
     process.on("exit", this.exitNow);
   }
 
   /** Never settles if a rank fails first; the `fault` event says so. */
   call<M extends RankMethod>(
-    rank: number,
+    index: number,
     method: M,
     ...args: Parameters<Rank[M]>
   ): Promise<Awaited<ReturnType<Rank[M]>>> {
-    const { port, awaitingResults } = this.threads[rank];
+    const { port, awaitingResults } = this.threads[index];
     const ports = (args as unknown[]).filter((argument) => argument instanceof MessagePort);
     port.postMessage({ method, args } satisfies RankCall, ports);
     return new Promise((resolve) => awaitingResults.push(resolve));
   }
 
-  each<T>(action: (rank: number) => Promise<T>): Promise<T[]> {
-    return Promise.all(this.threads.map((_, rank) => action(rank)));
+  each<T>(action: (index: number) => Promise<T>): Promise<T[]> {
+    return Promise.all(this.threads.map((_, index) => action(index)));
   }
 
   /** Tells every rank to end. Returns false if they had been aborted already. */
   abort(): boolean {
     for (const { port } of this.threads) port.postMessage(null satisfies RankCall);
     return abortRanks(this.control);
+  }
+
+  /** Reports a failure that no rank of this node has noticed, unless one has come before. */
+  fail(rank: number, fault: RankFault): void {
+    if (this.abort()) this.emit("fault", rank, fault);
   }
 
   /** After an abort: the ranks that are still in their step or, failing those, still closing their device. */
@@ -80,7 +92,7 @@ export class RankGroup extends EventEmitter<RankEvents> {
     process.off("exit", this.exitNow);
   }
 
-  private spawn(rank: number): RankThread {
+  private spawn(rank: number, place: RankPlace): RankThread {
     const filename = new URL("../../dist/ranks/worker.js", import.meta.url).href;
     const pool = new Piscina({ filename, minThreads: 1, maxThreads: 1, atomics: "disabled", recordTiming: false });
     const { port1: port, port2 } = new MessageChannel();
@@ -92,12 +104,10 @@ export class RankGroup extends EventEmitter<RankEvents> {
       else this.emit("fault", rank, message.fault);
     });
     // For a thread that died with no chance to report it, as when it runs out of heap.
-    const died = ({ message, stack }: Error): void => {
-      if (this.abort()) this.emit("fault", rank, { message, stack });
-    };
+    const died = ({ message, stack }: Error): void => this.fail(rank, { message, stack });
     pool.on("error", died);
     this.live.add(rank);
-    const task: RankTask = { rank, size: this.size, control: this.control, port: port2 };
+    const task: RankTask = { place, control: this.control, port: port2 };
     const ended = pool
       .run(task, { transferList: [port2] })
       .catch(died)

@@ -11,8 +11,11 @@ import {
   type NativeDevice,
 } from "../program/addon.js";
 import { Header, MAX_STEPS_IN_FLIGHT } from "../program/step-layout.js";
+import type { CacheSize } from "./cache-size.js";
 import { isAborted, Word, waitForChange } from "./control.js";
+import { queueSteps } from "./queued-steps.js";
 import { publishStep, receiveSteps } from "./step-channel.js";
+import type { RankPlace } from "./topology.js";
 
 export type DeviceMemory = ReturnType<NativeDevice["memory"]>;
 
@@ -24,8 +27,8 @@ export interface LoadReport extends Omit<LoadedModel, "prepare"> {
 
 export interface ServeOptions {
   stepsInFlight: number;
-  /** The ring that carries steps from rank 0 to the others. */
-  steps: Int32Array;
+  /** The ring that carries steps from rank 0 to the others on its node. */
+  steps: Int32Array[];
 }
 
 /** What the HTTP thread can ask of a rank's thread, in the order that it does. */
@@ -35,7 +38,7 @@ export class Rank {
   private runner!: StepRunner;
 
   constructor(
-    private readonly group: { rank: number; size: number },
+    private readonly place: RankPlace,
     private readonly control: Int32Array,
     private readonly onProgress: (fraction: number) => void,
   ) {}
@@ -48,38 +51,40 @@ export class Rank {
     return loadAddon().createNcclId(library);
   }
 
-  async load(options: DeviceOptions, plan: ModelPlan): Promise<LoadReport> {
-    const device = new (loadAddon().Device)({ ...options, abort: this.control });
-    this.device = device;
-    const memoryBefore = device.memory();
-    this.model = await loadModel(device, plan, this.group, this.onProgress);
-    const { blockBytes, stateBytes, weightBytes, notes } = this.model;
-    return {
-      blockBytes,
-      stateBytes,
-      weightBytes,
-      notes,
-      traits: device.traits(),
-      memoryBefore,
-      memoryAfter: device.memory(),
-    };
+  /** Apart from loading, which would stall the collectives of a rank on the same card that is still joining. */
+  open(options: DeviceOptions): void {
+    this.device = new (loadAddon().Device)({ ...options, abort: this.control });
   }
 
-  prepare(blockCount: number, stateCount: number): DeviceMemory {
-    this.runner = this.model.prepare(blockCount, stateCount);
+  async load(plan: ModelPlan): Promise<LoadReport> {
+    const device = this.device as NativeDevice;
+    const memoryBefore = device.memory();
+    this.model = await loadModel(device, plan, this.place.tensor, this.onProgress, this.place.pipeline);
+    const { prepare: _, ...report } = this.model;
+    return { ...report, traits: device.traits(), memoryBefore, memoryAfter: device.memory() };
+  }
+
+  prepare({ blockCount, stateCount, maxModelLength }: CacheSize): DeviceMemory {
+    this.runner = this.model.prepare(blockCount, stateCount, maxModelLength);
     return (this.device as NativeDevice).memory();
   }
 
   /** Rank 0: schedules and runs steps until the ranks are aborted. The thread's event loop never turns meanwhile. */
-  lead(options: SchedulerOptions & ServeOptions, port: MessagePort): void {
-    const { control, runner, model } = this;
+  lead(options: SchedulerOptions & ServeOptions, port: MessagePort, otherNodes?: MessagePort): void {
+    const { control, model } = this;
+    const { graphs } = (this.device as NativeDevice).traits();
+    const runner = this.place.pipeline.size > 1 ? queueSteps(this.runner, graphs) : this.runner;
+    const publish = (words: Int32Array): void => {
+      otherNodes?.postMessage(words.slice());
+      publishStep(control, options.steps, words);
+    };
     const device: StepDevice = {
       run: (step): void => {
-        if (this.group.size > 1) publishStep(control, options.steps, step);
+        publish(step);
         runner.run(step);
       },
       resume: (lateWords): void => {
-        if (this.group.size > 1) publishStep(control, options.steps, lateWords);
+        publish(lateWords);
         runner.resume(lateWords);
       },
       wait: (results): number => {
@@ -100,10 +105,10 @@ export class Rank {
   }
 
   /** Any other rank: runs the same steps, and waits for one only when the device can take no more. */
-  follow(steps: Int32Array): void {
+  follow(steps: Int32Array[], reader: number): void {
     let inFlight = 0;
     let paused = false;
-    for (const words of receiveSteps(this.control, steps, this.group.rank)) {
+    for (const words of receiveSteps(this.control, steps, reader)) {
       if (paused) this.runner.resume(words);
       else this.runner.run(words);
       paused = !paused && words[Header.lateWords] > 0;

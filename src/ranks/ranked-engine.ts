@@ -12,6 +12,7 @@ import type {
 import { Generations } from "../engine/generations.js";
 import type { Command, Update } from "../engine/step-loop.js";
 import { ring, Word } from "./control.js";
+import type { Nodes } from "./nodes/nodes.js";
 import type { RankGroup } from "./rank-group.js";
 import { findStuckRanks, watchSteps } from "./watchdog.js";
 import type { RankFault } from "./worker.js";
@@ -19,6 +20,7 @@ import type { RankFault } from "./worker.js";
 export interface RankedEngineOptions {
   info: EngineInfo;
   ranks: RankGroup;
+  nodes?: Nodes;
   /** To the scheduler on rank 0. */
   port: MessagePort;
   stepTimeoutSeconds: number;
@@ -72,7 +74,7 @@ export class RankedEngine implements Engine {
 
   async close(): Promise<void> {
     this.refuse(this.refusal ?? "The engine has been shut down.");
-    await this.options.ranks.close();
+    await Promise.all([this.options.nodes?.close(), this.options.ranks.close()]);
     this.options.port.close();
   }
 
@@ -107,6 +109,7 @@ export class RankedEngine implements Engine {
     this.failure = failure;
     this.options.logger.fatal({ rank, stack }, `Rank ${rank} failed: ${message}`);
     this.options.ranks.abort();
+    this.options.nodes?.fail(message, rank);
     this.refuse(`The engine has stopped, because rank ${rank} failed.`);
     for (const listener of this.failureListeners) listener(failure);
   }

@@ -5,10 +5,10 @@ import type { MessagePort } from "node:worker_threads";
 import { UserError } from "../errors.js";
 import { abortRanks } from "./control.js";
 import { Rank } from "./rank.js";
+import type { RankPlace } from "./topology.js";
 
 export interface RankTask {
-  rank: number;
-  size: number;
+  place: RankPlace;
   control: Int32Array;
   port: MessagePort;
 }
@@ -35,14 +35,14 @@ function describe(error: unknown): RankFault {
   return { message: error.message, stack: error instanceof UserError ? undefined : error.stack };
 }
 
-export default async function runRank({ rank: index, size, control, port }: RankTask): Promise<void> {
+export default async function runRank({ place, control, port }: RankTask): Promise<void> {
   const send = (message: RankMessage): void => port.postMessage(message);
   // The blame is taken before the device closes, because closing it can make the other ranks fail too.
   const fail = (fault: RankFault): void => {
     if (abortRanks(control)) send({ kind: "fault", fault });
   };
   process.once("exit", (code) => fail({ message: `its thread exited with code ${code}` }));
-  const rank = new Rank({ rank: index, size }, control, (fraction) => send({ kind: "progress", fraction }));
+  const rank = new Rank(place, control, (fraction) => send({ kind: "progress", fraction }));
   try {
     for await (const [call] of on(port, "message") as AsyncIterable<[RankCall]>) {
       if (!call) break;

@@ -19,6 +19,11 @@ const FAULTS = {
   block: () => readFileSync(fault.pipe),
 };
 
+/** Rank 0 is in the last stage. */
+function rankOf({ tensor = { rank: 0, size: 1 }, pipeline = { rank: 0, size: 1 } } = {}) {
+  return (pipeline.size - 1 - pipeline.rank) * tensor.size + tensor.rank;
+}
+
 function replaceAddon() {
   const require = createRequire(import.meta.url);
   const path = require.resolve(process.env.OCTAVO_ADDON ?? "../../build/octavo.node");
@@ -34,7 +39,7 @@ function replaceAddon() {
   class Device extends addon.Device {
     constructor(options) {
       super(options.kind === "cuda" ? onCpu(options) : options);
-      this.rank = options.groups?.tensor?.rank ?? 0;
+      this.rank = rankOf(options.groups);
     }
 
     memory() {
@@ -54,6 +59,7 @@ function replaceAddon() {
   };
   require.cache[path].exports = {
     Device,
+    createSocketPair: addon.createSocketPair,
     groupStateBytes: addon.groupStateBytes,
     probeCuda: addon.probeCuda,
     ...pretence,

@@ -52,9 +52,9 @@ test("a card's cache takes its share of the memory, less the room for graphs", a
   const cards = [{ name: "Pretend", capability: 80, memoryBytes: 1e9 }];
   const flags = ["--device", "auto", "--gpu-memory-utilization", "0.5", "--max-model-len", "64"];
   const server = await serve(folder, flags, sabotage({ cards }));
-  // A token costs a key and a value for two heads of 16, in two bytes each.
+  // A token costs a key and a value for two heads of 16, in two bytes each. The history has 256 rows of 64.
   expect(server.log()).toContain(
-    `"maxSequences":256,"maxStepTokens":2048,"msg":"The KV cache holds ${16 * Math.floor(100e6 / (16 * 128))} tokens`,
+    `"maxSequences":256,"maxStepTokens":2048,"msg":"The KV cache holds ${16 * Math.floor((100e6 - 256 * 64 * 4) / (16 * 128))} tokens`,
   );
 });
 

@@ -1,0 +1,51 @@
+import { stepLimits } from "../engine/batch.js";
+import { UserError } from "../errors.js";
+import type { ModelPlan, ModelSource, ModelSummary } from "../model/api.js";
+import type { Placement, PlacementOptions } from "./placement.js";
+import type { Topology } from "./topology.js";
+
+export interface Model {
+  source: ModelSource;
+  summary: ModelSummary;
+}
+
+/** The operator's choices on one node. What is left out depends on the device or the model. */
+export interface EngineSettings extends PlacementOptions {
+  topology: Topology;
+  node: number;
+  /** These go into the plan as they are. */
+  choices: Omit<ModelPlan, "source" | "dtype" | "maxModelLength" | "limits">;
+  gpuMemoryUtilization: number;
+  prefixCaching: boolean;
+  maxModelLength?: number;
+  maxSequences?: number;
+  maxStepTokens?: number;
+  blockCount?: number;
+  /** For each rank. */
+  threads?: number;
+  kernels?: string;
+  stepTimeoutSeconds?: number;
+}
+
+export function planModel(settings: EngineSettings, { source, summary }: Model, { defaults }: Placement): ModelPlan {
+  const { topology, dtype, choices, maxModelLength = summary.maxPositions } = settings;
+  if (topology.tensorRanks > summary.heads) {
+    throw new UserError(
+      `The model has ${summary.heads} attention heads. Lower --tensor-parallel-size to that or less.`,
+    );
+  }
+  if (maxModelLength > summary.maxPositions) {
+    throw new UserError(
+      `--max-model-len ${maxModelLength} is more than the model's ${summary.maxPositions} positions. Lower it, or extend the model's config with --hf-overrides.`,
+    );
+  }
+  const sequences = settings.maxSequences ?? defaults.sequences;
+  const limits = stepLimits({
+    tokens: settings.maxStepTokens ?? Math.max(defaults.tokens, sequences),
+    sequences,
+    vocabularySize: summary.vocabularySize,
+    maxModelLength,
+    blockSize: choices.blockSize,
+  });
+  return { ...choices, source, dtype, maxModelLength, limits };
+}
