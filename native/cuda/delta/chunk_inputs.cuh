@@ -175,15 +175,9 @@ class ChunkInputs {
     }
   }
 
-  // The quick tangent makes SiLU one special instruction, and is finer than the bf16 that takes the result.
   __device__ static void activate(Run<float, 8>& values, int part) {
 #pragma unroll
-    for (int i = 0; i < 8; i++) {
-      const float half = values[i] / 2;
-      float tangent;
-      asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(half));
-      values[i] = fmaf(half, tangent, half);
-    }
+    for (int i = 0; i < 8; i++) values[i] = quickGate(values[i], true);
     if (part == kDeltaValue) return;
     float squares = 0;
 #pragma unroll

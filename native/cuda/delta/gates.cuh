@@ -8,8 +8,12 @@ namespace octavo::cuda {
 
 __device__ inline float sigmoidOf(float x) { return fastReciprocal(1 + fastExp2(-kLog2E * x)); }
 
-__device__ inline float outputGate(const DeltaOp& op, float gate) {
-  return sigmoidOf(gate) * (op.gateActivation == DeltaOp::silu ? gate : 1);
+// SiLU or the sigmoid with one special instruction, within 2^-12 of their range: finer than the chunked form's bf16.
+__device__ inline float quickGate(float x, bool silu) {
+  const float half = x / 2, height = silu ? half : 0.5f;
+  float tangent;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(half));
+  return fmaf(height, tangent, height);
 }
 
 __device__ inline float decayRate(const DeltaOp& op, int head) { return expf(op.decayLog.row<float>(0)[head]); }

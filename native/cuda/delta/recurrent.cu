@@ -201,7 +201,10 @@ class Recurrence {
     const Run<float, kWarps> warps = shared_.squares;
     const float inverse = rsqrtf((warps[0] + warps[1] + warps[2] + warps[3]) / kSize + op_.norm.epsilon);
 #pragma unroll
-    for (int i = 0; i < kColumns; i++) output[i] *= inverse * gains_[i] * outputGate(op_, gate[i]);
+    for (int i = 0; i < kColumns; i++) {
+      const float height = op_.gateActivation == DeltaOp::silu ? float(gate[i]) : 1;
+      output[i] *= inverse * gains_[i] * height * sigmoidOf(gate[i]);
+    }
     if (down_ == 0) storeRun(op_.output.row<bf16>(sequence_.firstRow + row) + head_ * kSize + column_, output);
   }
 

@@ -41,6 +41,9 @@ template <int kCount>
 __device__ void packFragments(Fragment (&fragments)[kCount], const float (&sums)[2 * kCount][4]) {
 #pragma unroll
   for (int i = 0; i < kCount; i++) packFragment(fragments[i], sums + 2 * i);
+  // Or the compiler moves the packing in among the products.
+#pragma unroll
+  for (int i = 0; i < 4 * kCount; i++) asm volatile("" : "+r"(fragments[i / 4][i % 4]));
 }
 
 template <int kSize, typename Products>
@@ -51,8 +54,6 @@ __device__ void scanChunk(float (&state)[kSize / 8][4], PreparedChunk<kSize>& ch
   packFragments(before, state);
   pin(change);
   pin(output);
-  Products::start(change, before, chunk.recall);
-  Products::start(output, before, chunk.queries);
 #pragma unroll
   for (int run = 0; run < kSize / 8; run++) {
     const auto decays = loadRun<2>(chunk.decays + 8 * run + threadIdx.x % 4 * 2);
@@ -60,7 +61,9 @@ __device__ void scanChunk(float (&state)[kSize / 8][4], PreparedChunk<kSize>& ch
     for (int i = 0; i < 4; i++) state[run][i] *= decays[i % 2];
   }
   pin(state);
-  Products::template await<1>(change);
+  Products::start(change, before, chunk.recall);
+  Products::template await<0>(change);
+  Products::start(output, before, chunk.queries);
   packFragments(changes, change);
   Products::start(output, changes, chunk.attention);
   Products::start(state, changes, chunk.keys);
@@ -171,6 +174,7 @@ class Finisher {
   }
 
   __device__ void finish(int chunk, int row, const Pairs (&outputs)[kSpans]) {
+    const bool silu = op_.gateActivation == DeltaOp::silu;
     float2 squares = {};
 #pragma unroll
     for (int i = 0; i < 4 * kSpans; i++) {
@@ -184,8 +188,8 @@ class Finisher {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const float2 output = unpackPair(outputs[span][i]), gate = unpackPair(gates_[row][span][i]);
-        values[2 * i] *= output.x * inverse * outputGate(op_, gate.x);
-        values[2 * i + 1] *= output.y * inverse * outputGate(op_, gate.y);
+        values[2 * i] *= output.x * inverse * quickGate(gate.x, silu);
+        values[2 * i + 1] *= output.y * inverse * quickGate(gate.y, silu);
       }
       fetchGate(chunk + 1, row, span);
       if (rowOf(chunk, row) < task_.run.rows) storeRun(addressOf(op_.output, rowOf(chunk, row), span), values);
@@ -210,10 +214,10 @@ __global__ void __launch_bounds__(kScanners<kSize> + kFinishers, 1)
   }
   __syncthreads();
   if (uniform(threadIdx.x) < kScanners<kSize>) {
-    if constexpr (kHopper) growRegisters<192>();
+    if constexpr (kHopper) growRegisters<184>();
     scanChunks<kSize, std::conditional_t<kHopper, WarpgroupProducts, WarpProducts>>(task);
   } else {
-    if constexpr (kHopper) shrinkRegisters<120>();
+    if constexpr (kHopper) shrinkRegisters<136>();
     Finisher<kSize, kHopper>(task).run();
   }
 }

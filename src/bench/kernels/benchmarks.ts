@@ -2,6 +2,7 @@ import type { DeviceOptions, DeviceTraits } from "../../program/addon.js";
 import { DTYPE_BYTES, type Op, type Tensor } from "../../program/ops.js";
 import { matrixBytes, tensorBytes } from "../../program/tensors.js";
 import { type AttentionCase, attentionData, attentionStep, placeAttention, reserveCache } from "./attention-case.js";
+import { deltaBenchmarks } from "./delta-benchmarks.js";
 import { type LinearCase, linearData, placeLinear, placeLinearWeights } from "./linear-case.js";
 import { randomTensor } from "./random.js";
 import { placeSample, type SampleRequest, sampleData, sampleStep } from "./sample-case.js";
@@ -181,6 +182,7 @@ export function listBenchmarks(kind: DeviceOptions["kind"], traits: DeviceTraits
     ...suite.heads.flatMap((heads) =>
       [false, true].flatMap((f8Cache) => suite.batches.map((batch) => attentionBenchmark(heads, f8Cache, batch))),
     ),
+    ...deltaBenchmarks(kind),
     ...Object.entries(REQUESTS).flatMap(([name, request]) =>
       suite.outputs.map((outputs) => sampleBenchmark(name, request, outputs)),
     ),

@@ -21,7 +21,7 @@ interface CaseFigures extends Timing, CardState {
   share: number;
 }
 
-const LIMITS = { tokens: 4096, sequences: 256, outputs: 256, words: 1 << 16 };
+const LIMITS = { tokens: 16_384, sequences: 256, outputs: 256, words: 1 << 16 };
 
 const COLUMNS: [title: string, cell: (figures: CaseFigures) => string | undefined][] = [
   ["Time µs", ({ microseconds }) => microseconds.toFixed(microseconds < 100 ? 2 : 0)],
