@@ -35,8 +35,7 @@ StepShape capacityOf(const std::vector<Op>& ops, const StepLimits& limits, Decod
   }
   const int sequences = std::min(shape.tokens, limits.sequences);
   shape.decodeCount = budget.mostParts(sequences);
-  shape.decodedSequences = sequences;
-  shape.narrowDecode = budget.narrow(sequences);
+  shape.decodeSpans = sequences;
   return shape;
 }
 
@@ -91,7 +90,7 @@ class CudaProgram final : public Program {
 }  // namespace
 
 std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, const std::vector<Op>& ops, bool capture) {
-  DecodeBudget budget{context.multiprocessors, 1};
+  DecodeBudget budget{context.multiprocessors, context.deterministic};
   for (const Op& op : ops) {
     if (auto* attention = std::get_if<AttentionOp>(&op)) {
       budget.blocksPerPart = std::max(budget.blocksPerPart, decodeBlocksPerPart(*attention));

@@ -23,9 +23,9 @@ StepShape planStep(const Step& step, DecodeBudget budget, StepPlan& plan) {
   for (int i = 0; i < step.sequences; i++) {
     const Sequence& sequence = step.sequence(i);
     if (sequence.rowCount > 1) continue;
-    const int parts = std::clamp((sequence.position + 1) / partKeys, 1, kMaxDecodeParts);
+    const int parts = std::clamp((sequence.position + 1) / partKeys, 1, 64);
     for (int part = 0; part < parts; part++) {
-      *next++ = {sequence.firstRow, sequence.position, sequence.blocks, 1, part, parts, firstPart};
+      *next++ = {i, sequence.firstRow, 1, sequence.position, sequence.blocks, part, parts, firstPart};
     }
     if (parts > 1) firstPart += parts;
   }
@@ -36,7 +36,7 @@ StepShape planStep(const Step& step, DecodeBudget budget, StepPlan& plan) {
     if (sequence.rowCount == 1) continue;
     for (int done = 0; done < sequence.rowCount; done += kPrefillSpanTokens) {
       const int rowCount = std::min(kPrefillSpanTokens, sequence.rowCount - done);
-      *next++ = {sequence.firstRow + done, sequence.position + done, sequence.blocks, rowCount, 0, 1, 0};
+      *next++ = {i, sequence.firstRow + done, rowCount, sequence.position + done, sequence.blocks, 0, 1, 0};
     }
   }
 
@@ -47,9 +47,8 @@ StepShape planStep(const Step& step, DecodeBudget budget, StepPlan& plan) {
   std::sort(decode, prefill, longer);
   std::sort(prefill, next, longer);
   plan.decodeCount = static_cast<int>(prefill - decode);
-  return {
-      step.tokens, step.outputs, plan.decodeCount, static_cast<int>(next - prefill), decoded, budget.narrow(decoded),
-      &step};
+  return {step.tokens,    step.outputs, plan.decodeCount, static_cast<int>(next - prefill), decoded,
+          next > prefill, &step};
 }
 
 }  // namespace octavo::cuda

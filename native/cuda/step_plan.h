@@ -5,19 +5,19 @@
 
 namespace octavo::cuda {
 
+// A sequence with at most this many rows is decoded, and a graph can serve it.
+constexpr int kGraphSequenceRows = kMaxDrafts + 1;
 constexpr int kPrefillSpanTokens = 128;
-constexpr int kMaxDecodeParts = 64;
 constexpr int kMostSpareRounds = 8;
 
-// A sequence with one row is decoded, in `parts` ranges of keys. Other sequences are cut into spans of rows.
+// A span of one sequence's rows. Decoding takes it in `parts` ranges of keys.
 struct alignas(16) AttentionWork {
-  int row;
-  int position;  // of `row`
+  int sequence;
+  int row, rowCount;
+  int position;  // of `row`. For a sequence that is decoded, only a bound: the device's step has the true one.
   int blocks;    // offset of the block ids in the step
-  int rowCount;
-  int part;
-  int parts;
-  int firstPart;  // where the sequence's partial results start in scratch memory
+  int part, parts;
+  int firstPart;  // where the span's partial results start in scratch memory
 };
 
 // Followed by the decode work, then the prefill work.
@@ -26,34 +26,44 @@ struct alignas(16) StepPlan {
   const Step* hostStep;  // host memory, which alone has the late words
   Verdicts* verdicts;    // for each slot
   int decodeCount;
+  int mostDecodedRows;  // of one sequence
 
   OCTAVO_SHARED const AttentionWork* work() const { return reinterpret_cast<const AttentionWork*>(this + 1); }
 };
 
-// What launches are sized by: a step's own counts, or upper bounds when a graph is captured.
+// What launches are sized by: a step's own counts, or those of a full step of single rows when a graph is captured.
 struct StepShape {
   int tokens, outputs, decodeCount, prefillCount;
-  int decodedSequences;
-  bool narrowDecode;
+  int decodeSpans;
+  bool appends;                // a sequence has more than kGraphSequenceRows
   const Step* step = nullptr;  // the host's copy; null while a graph is captured
 
   int rowsOf(Extent extent) const { return extent == Extent::tokens ? tokens : outputs; }
 };
 
+// Deterministic attention decodes every row, and cuts its keys into segments at fixed positions: 256 keys long up to
+// position 8,192, and twice as long each time the position doubles. A span has a part for each, or one for them all.
+OCTAVO_SHARED inline int segmentStart(int segment) {
+  return segment < 16 ? segment << 8 : (16 + segment % 16) << (7 + segment / 16);
+}
+OCTAVO_SHARED inline int segmentOf(int key) {
+  int doublings = 0;
+  while (key >> (8 + doublings) >= 32) doublings++;
+  return 16 * doublings + (key >> (8 + doublings));
+}
+
 struct DecodeBudget {
   int multiprocessors;
-  int blocksPerPart;
+  bool deterministic;
+  int blocksPerPart = 1;
+  int spanRows = kPrefillSpanTokens;
 
-  // So many blocks fill the card with one warp each, which saves the merge of a block's warps.
-  bool narrow(int sequences) const { return sequences * blocksPerPart >= 24 * multiprocessors; }
-
-  // A few sequences share one block a multiprocessor. More get a part each, and some rounds of blocks to share.
-  int mostParts(int sequences) const {
-    const int round = multiprocessors / blocksPerPart;
-    return 2 * sequences <= round ? round : sequences + (narrow(sequences) ? kMostSpareRounds : 2) * round;
-  }
-  // Of sequences with more than one.
-  int mostSplitParts() const { return kMostSpareRounds * (multiprocessors / blocksPerPart) + 1; }
+  // The parts that give each multiprocessor a block.
+  int round() const { return multiprocessors / blocksPerPart; }
+  // A few spans share one round. More get a part each, and two rounds to share.
+  int mostParts(int spans) const { return 2 * spans <= round() ? round() : spans + 2 * round(); }
+  // Of spans with more than one. Segments are not fitted to the step, so they may go past `mostParts`.
+  int mostSplitParts() const { return (deterministic ? kMostSpareRounds : 2) * round() + 1; }
 };
 
 StepShape planStep(const Step& step, DecodeBudget budget, StepPlan& plan);

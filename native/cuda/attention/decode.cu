@@ -254,7 +254,7 @@ Launch compileDecode(Context& context, const AttentionOp& op) {
     require(sharedBytes(2) <= context.sharedBytesPerBlock, "this card has too little shared memory for the head size");
     const int deepest = sharedBytes(3) <= std::min(kHalfSharedBytes, context.sharedBytesPerBlock) ? 3 : 2;
     const int blocksPerPart = decodeBlocksPerPart(op);
-    const size_t splitParts = DecodeBudget{context.multiprocessors, blocksPerPart}.mostSplitParts();
+    const size_t splitParts = DecodeBudget{context.multiprocessors, false, blocksPerPart}.mostSplitParts();
     const Allocation parts = context.scratch(Scratch::attentionParts, splitParts * op.heads * sizeof(Mean<kHeadSize>));
     const Allocation arrivals =
         context.scratch(Scratch::attentionCounters, splitParts * blocksPerPart * sizeof(unsigned));
@@ -263,15 +263,15 @@ Launch compileDecode(Context& context, const AttentionOp& op) {
     return [=, &context](const StepShape& shape) {
       const int blocks = shape.decodeCount * blocksPerPart;
       // With many waves of blocks, a third resident block hides more than a third stage.
-      const int stages = shape.decodedSequences * blocksPerPart > 6 * context.multiprocessors ? 2 : deepest;
+      const int stages = shape.decodeSpans * blocksPerPart > 6 * context.multiprocessors ? 2 : deepest;
       Grid grid{dim3(blocks), kWideWarps * kWarp, sharedBytes(stages)};
-      if (shape.narrowDecode) {
+      const bool oneWarp = shape.decodeSpans * blocksPerPart >= 24 * context.multiprocessors;
+      if (oneWarp) {
         grid = {dim3(blocks), kWarp, Decoder<kHeadSize, Cached, 1>::sharedBytes(stages)};
-      } else if (shape.decodedSequences * blocksPerPart <= context.multiprocessors &&
-                 grid.sharedBytes <= kHalfSharedBytes) {
+      } else if (shape.decodeSpans * blocksPerPart <= context.multiprocessors && grid.sharedBytes <= kHalfSharedBytes) {
         grid = context.oneBlockEach(grid.threads);
       }
-      context.launch(shape.narrowDecode ? narrow : wide, grid,
+      context.launch(oneWarp ? narrow : wide, grid,
                      {op, context.step, context.plan, static_cast<float*>(parts.get()),
                       static_cast<unsigned*>(arrivals.get()), stages, headTilesOf(op), context.multiprocessors});
     };
