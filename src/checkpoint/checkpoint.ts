@@ -2,12 +2,10 @@ import { UserError } from "../errors.js";
 import type { StoredTensor, StoredType } from "./stored-tensor.js";
 
 /** What a random tensor should look like. */
-export interface DummySpec {
-  dtype: "F32" | "BF16" | "F8_E4M3";
-  shape: readonly number[];
-  mean: number;
-  deviation: number;
-}
+export type DummySpec = { shape: readonly number[] } & (
+  | { dtype: "F32" | "BF16" | "F8_E4M3"; mean: number; deviation: number }
+  | { dtype: "U8"; choices: readonly number[] }
+);
 
 const NAMES_SHOWN = 5;
 
@@ -29,6 +27,11 @@ export class Checkpoint {
 
   has(name: string): boolean {
     return this.tensors.has(name);
+  }
+
+  /** Does not count as a use. */
+  peek(name: string): StoredTensor<string> | undefined {
+    return this.tensors.get(name);
   }
 
   /** Without `shape`, the caller checks it. */

@@ -20,6 +20,10 @@ export class Config {
     return this.values[key] === null;
   }
 
+  is(key: string, value: string): boolean {
+    return this.values[key] === value;
+  }
+
   keys(): string[] {
     return Object.keys(this.values);
   }

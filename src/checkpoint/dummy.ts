@@ -5,9 +5,14 @@ import { type ByteSource, STORED_BYTES } from "./stored-tensor.js";
 /** A prime above any vocabulary's size, so that no two rows of a matrix are alike. */
 const PERIOD = 262_139;
 
+/** Always the same ones. */
+function randomBytes(count: number): Uint8Array {
+  return createHash("shake128", { outputLength: count }).digest();
+}
+
 /** Bell-shaped with deviation 1, and always within ±3.5. */
 function makeNoise(): Float32Array {
-  const bytes = createHash("shake128", { outputLength: 4 * PERIOD }).digest();
+  const bytes = randomBytes(4 * PERIOD);
   const noise = new Float32Array(PERIOD);
   for (let index = 0; index < PERIOD; index++) {
     const sum = bytes[4 * index] + bytes[4 * index + 1] + bytes[4 * index + 2] + bytes[4 * index + 3];
@@ -63,14 +68,16 @@ export class DummyCheckpoint extends Checkpoint {
     this.tensors.set(name, { name, dtype, shape, source: this.poolFor(spec), position });
   }
 
-  private poolFor({ dtype, mean, deviation }: DummySpec): Pool {
-    const key = `${dtype} ${mean} ${deviation}`;
-    let pool = this.pools.get(key);
-    if (!pool) {
-      const values = this.noise.map((noise) => mean + deviation * noise);
-      pool = new Pool(new Uint8Array(NARROWERS[dtype](new Uint32Array(values.buffer)).buffer));
-      this.pools.set(key, pool);
-    }
+  private poolFor(spec: DummySpec): Pool {
+    const key = spec.dtype === "U8" ? String(spec.choices) : `${spec.dtype} ${spec.mean} ${spec.deviation}`;
+    const pool = this.pools.get(key) ?? new Pool(this.patternOf(spec));
+    this.pools.set(key, pool);
     return pool;
+  }
+
+  private patternOf(spec: DummySpec): Uint8Array {
+    if (spec.dtype === "U8") return randomBytes(PERIOD).map((byte) => spec.choices[byte % spec.choices.length]);
+    const values = this.noise.map((noise) => spec.mean + spec.deviation * noise);
+    return new Uint8Array(NARROWERS[spec.dtype](new Uint32Array(values.buffer)).buffer);
   }
 }

@@ -7,6 +7,8 @@ import { SafetensorsFile } from "./safetensors.js";
 
 export const SINGLE_FILE = "model.safetensors";
 export const INDEX_FILE = "model.safetensors.index.json";
+/** Where NVIDIA's Model Optimizer declares a format. */
+export const QUANTIZATION_FILE = "hf_quant_config.json";
 
 /** From each tensor's name to its file's. */
 type WeightMap = Map<string, string>;

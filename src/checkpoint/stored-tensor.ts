@@ -1,7 +1,7 @@
-import { lengthOf, type Range } from "./range.js";
+import { lengthOf, type Range, span } from "./range.js";
 
 /** The safetensors types that Octavo can read, with their widths in bytes. */
-export const STORED_BYTES = { F32: 4, F16: 2, BF16: 2, F8_E4M3: 1, F8_E8M0: 1 } as const;
+export const STORED_BYTES = { F32: 4, F16: 2, BF16: 2, F8_E4M3: 1, F8_E8M0: 1, U8: 1, I64: 8 } as const;
 export type StoredType = keyof typeof STORED_BYTES;
 
 export const FLOAT_TYPES = ["F32", "F16", "BF16"] as const;
@@ -26,23 +26,42 @@ export function elementCount(shape: readonly number[]): number {
   return shape.reduce((product, size) => product * size, 1);
 }
 
+function rectangleBytes({ dtype }: StoredTensor, rows: Range, columns: Range): number {
+  return lengthOf(rows) * lengthOf(columns) * STORED_BYTES[dtype];
+}
+
 /** Reads a rectangle of a matrix and nothing round it. The result has no gap between rows. */
+export function readRectangleSync(
+  tensor: StoredTensor,
+  rows: Range,
+  columns: Range,
+  target: Uint8Array = new Uint8Array(rectangleBytes(tensor, rows, columns)),
+): Uint8Array {
+  const width = STORED_BYTES[tensor.dtype];
+  const pitch = tensor.shape[1] * width;
+  const run = lengthOf(columns) === tensor.shape[1] ? target.length : lengthOf(columns) * width;
+  let position = tensor.position + rows.start * pitch + columns.start * width;
+  for (let done = 0; done < target.length; done += run, position += pitch) {
+    tensor.source.readSync(position, target.subarray(done, done + run));
+  }
+  return target;
+}
+
+export function readWholeRows(tensor: StoredTensor, rows: Range): Uint8Array {
+  return readRectangleSync(tensor, rows, span(0, tensor.shape[1]));
+}
+
+/** As `readRectangleSync`, in `scratch` or in memory of the source's own. */
 export async function readRectangle(
-  { dtype, shape, source, position }: StoredTensor,
+  tensor: StoredTensor,
   rows: Range,
   columns: Range,
   scratch: Uint8Array,
 ): Promise<Uint8Array> {
-  const pitch = shape[1] * STORED_BYTES[dtype];
-  const rowBytes = lengthOf(columns) * STORED_BYTES[dtype];
-  const first = position + rows.start * pitch + columns.start * STORED_BYTES[dtype];
-  const target = scratch.subarray(0, lengthOf(rows) * rowBytes);
-  if (rowBytes === pitch) return source.read(first, target);
+  const target = scratch.subarray(0, rectangleBytes(tensor, rows, columns));
   // Part of a row takes less time to read than to hand to the thread pool.
-  for (let row = 0; row < lengthOf(rows); row++) {
-    source.readSync(first + row * pitch, target.subarray(row * rowBytes, (row + 1) * rowBytes));
-  }
-  return target;
+  if (lengthOf(columns) < tensor.shape[1]) return readRectangleSync(tensor, rows, columns, target);
+  return tensor.source.read(tensor.position + rows.start * tensor.shape[1] * STORED_BYTES[tensor.dtype], target);
 }
 
 function halfToFloat(bits: number): number {
@@ -53,17 +72,49 @@ function halfToFloat(bits: number): number {
   return exponent ? sign * (1 + fraction) * 2 ** (exponent - 15) : sign * fraction * 2 ** -14;
 }
 
-const WIDENERS = {
-  F32: (bytes: ArrayBuffer) => new Float32Array(bytes),
-  F16: (bytes: ArrayBuffer) => new Float32Array(new Uint16Array(bytes)).map(halfToFloat),
-  BF16: (bytes: ArrayBuffer) => new Float32Array(new Uint32Array(new Uint16Array(bytes)).map((x) => x << 16).buffer),
-  F8_E8M0: (bytes: ArrayBuffer) =>
-    new Float32Array(new Uint8Array(bytes)).map((code) => (code === 255 ? Number.NaN : 2 ** (code - 127))),
+function e4m3ToFloat(code: number): number {
+  // With its bits in the places of an F16's, a code is its value / 256.
+  return (code & 127) === 127 ? Number.NaN : 256 * halfToFloat(((code & 128) << 8) | ((code & 127) << 7));
+}
+
+/** Decodes through a table of every code, made at first use. */
+function byTable(bits: 8 | 16, decode: (code: number) => number): (bytes: Uint8Array) => Float32Array {
+  let cached: Float32Array | undefined;
+  return (bytes) => {
+    cached ??= new Float32Array(2 ** bits).map((_, code) => decode(code));
+    const table = cached;
+    const codes = bits === 8 ? bytes : new Uint16Array(bytes.buffer);
+    const values = new Float32Array(codes.length);
+    for (let index = 0; index < codes.length; index++) values[index] = table[codes[index]];
+    return values;
+  };
+}
+
+function widenBf16(bytes: Uint8Array): Float32Array {
+  const codes = new Uint16Array(bytes.buffer);
+  const bits = new Uint32Array(codes.length);
+  for (let index = 0; index < codes.length; index++) bits[index] = codes[index] << 16;
+  return new Float32Array(bits.buffer);
+}
+
+const WIDENERS: Record<StoredType, (bytes: Uint8Array) => Float32Array> = {
+  F32: (bytes) => new Float32Array(bytes.buffer),
+  F16: byTable(16, halfToFloat),
+  BF16: widenBf16,
+  F8_E4M3: byTable(8, e4m3ToFloat),
+  F8_E8M0: byTable(8, (code) => (code === 255 ? Number.NaN : 2 ** (code - 127))),
+  U8: (bytes) => new Float32Array(bytes),
+  I64: (bytes) => Float32Array.from(new BigInt64Array(bytes.buffer), Number),
 };
 
+/** `bytes` must be the whole of its buffer. */
+export function widen(dtype: StoredType, bytes: Uint8Array): Float32Array {
+  return WIDENERS[dtype](bytes);
+}
+
 /** Reads the whole of a small tensor: a bias, a norm's weights or scales. */
-export function readFloats({ dtype, shape, source, position }: StoredTensor<keyof typeof WIDENERS>): Float32Array {
+export function readFloats({ dtype, shape, source, position }: StoredTensor): Float32Array {
   const bytes = new Uint8Array(elementCount(shape) * STORED_BYTES[dtype]);
   source.readSync(position, bytes);
-  return WIDENERS[dtype](bytes.buffer);
+  return widen(dtype, bytes);
 }

@@ -1,11 +1,12 @@
 /** The flags that decide where and how the model runs. */
 
 import { type Command, Option } from "commander";
+import type { MethodName } from "../quant/method-names.js";
 import type { EngineSettings } from "../ranks/settings.js";
 import { integerFrom, listOf, numberWhere } from "./values.js";
 
 export interface EngineFlags {
-  quantization?: "fp8";
+  quantization?: MethodName;
   dtype: "auto" | "bfloat16" | "float16" | "half" | "float32";
 
   device: "auto" | "cpu" | "cuda";

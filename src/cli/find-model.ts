@@ -19,7 +19,8 @@ export function holdsWeights(folder: string): boolean {
 }
 
 async function readModel(flags: ServeFlags, dummy: boolean, folder?: string): Promise<Model> {
-  const source = await readModelSource({ folder, name: flags.model, dummy, overrides: flags.hfOverrides });
+  const { model: name, hfOverrides: overrides, quantization: method } = flags;
+  const source = await readModelSource({ folder, name, dummy, overrides, method });
   return { source, summary: summarizeModel(source) };
 }
 

@@ -2,6 +2,7 @@ import { existsSync } from "node:fs";
 import { Command, InvalidArgumentError, Option } from "commander";
 import { isJsonObject, type JsonObject } from "../checkpoint/json.js";
 import { DEFAULT_MAX_QUEUED_REQUESTS } from "../http/limits.js";
+import { METHOD_NAMES } from "../quant/method-names.js";
 import { REASONING_PARSERS, type ReasoningParserName } from "../text/reply/reasoning.js";
 import { TOOL_PARSER_NAMES, type ToolParserName } from "../text/tools/formats.js";
 import { addEngineFlags, choice, type EngineFlags, settleEngineFlags } from "./engine-flags.js";
@@ -113,7 +114,11 @@ function addModelFlags(command: Command): void {
     .option("--download-dir <folder>", "where to keep downloads (default: the Hugging Face cache)")
     .addOption(choice("--load-format <format>", "dummy makes random weights", ["auto", "safetensors", "dummy"]))
     .option("--hf-overrides <json>", "replace keys of config.json", mergedJson)
-    .addOption(new Option("-q, --quantization <format>", "quantise a 16-bit checkpoint while loading").choices(["fp8"]))
+    .addOption(
+      new Option("-q, --quantization <format>", "fp8 quantises a 16-bit checkpoint while loading").choices(
+        METHOD_NAMES,
+      ),
+    )
     .addOption(
       choice("--dtype <type>", "16-bit types compute in bfloat16; float32 needs the CPU", [
         "auto",

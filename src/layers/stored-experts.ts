@@ -1,4 +1,3 @@
-import { elementCount, FLOAT_TYPES, STORED_BYTES } from "../checkpoint/stored-tensor.js";
 import type { ModuleReader, StoredLinear } from "../quant/reader.js";
 import type { ChannelRows } from "./mlp.js";
 
@@ -22,26 +21,14 @@ export function readExpert(modules: ModuleReader, name: string, { hidden, width 
   };
 }
 
-/** The matrices of a tensor [count, rows, columns]. */
-function unstack(modules: ModuleReader, name: string, count: number, rows: number, columns: number): StoredLinear[] {
-  const shape = [rows, columns];
-  const stacked = modules.checkpoint.take(name, FLOAT_TYPES, [count, ...shape]);
-  const bytes = elementCount(shape) * STORED_BYTES[stacked.dtype];
-  return Array.from({ length: count }, (_, index) => ({
-    rows,
-    columns,
-    weight: { ...stacked, shape, position: stacked.position + index * bytes },
-  }));
-}
-
 /** Stored as modules `name.0`, `name.1` and so on, or as two tensors that hold them all. */
 export function readExperts(modules: ModuleReader, name: string, count: number, shape: ExpertShape): StoredExpert[] {
   const { hidden, width } = shape;
   if (!modules.checkpoint.has(`${name}.gate_up_proj`)) {
     return Array.from({ length: count }, (_, index) => readExpert(modules, `${name}.${index}`, shape));
   }
-  const downs = unstack(modules, `${name}.down_proj`, count, hidden, width);
-  return unstack(modules, `${name}.gate_up_proj`, count, 2 * width, hidden).map((source, index) => ({
+  const downs = modules.stacked(`${name}.down_proj`, count, { rows: hidden, columns: width });
+  return modules.stacked(`${name}.gate_up_proj`, count, { rows: 2 * width, columns: hidden }).map((source, index) => ({
     inputs: [{ source }, { source, firstRow: width }],
     down: downs[index],
   }));

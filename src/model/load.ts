@@ -15,9 +15,9 @@ import { Programs } from "./programs.js";
 import { ALONE, createShard } from "./shard.js";
 
 function listNotes(plan: ModelPlan, format: Format, shard: Shard): string[] {
-  const notes: string[] = [];
+  const notes = [...shard.modules.notes];
   if (plan.source.dummy) notes.push("The weights are random, so the output means nothing");
-  if (plan.quantize && !format.fp8) notes.push("Linear layers were quantised to FP8, with a scale for each row");
+  if (plan.quantize && !format.quantized) notes.push("Linear layers were quantised to FP8, with a scale for each row");
   if (plan.kvCache === "fp8") notes.push(describeKvScales(shard.cache.scales));
   return notes;
 }

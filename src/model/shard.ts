@@ -29,7 +29,7 @@ export function createShard(
     expertParallel: plan.expertParallel ?? false,
     memory,
     modules: new ModuleReader(checkpoint, format),
-    weights: new DeviceWeights(memory, { dtype: plan.dtype, quantize: plan.quantize && !format.fp8 }),
+    weights: new DeviceWeights(memory, { dtype: plan.dtype, quantize: plan.quantize && !format.quantized }),
     dtype: plan.dtype,
     cache: {
       pool: new CachePool(),

@@ -1,6 +1,10 @@
 import { join } from "node:path";
+import { Config } from "../checkpoint/config.js";
 import { isJsonObject, type JsonObject, readJson } from "../checkpoint/json.js";
 import { UserError } from "../errors.js";
+import type { MethodName } from "../quant/method-names.js";
+import { withModelOptFile } from "../quant/modelopt.js";
+import { checkMethod } from "../quant/recognize.js";
 import type { ModelSource } from "./api.js";
 import { findInCatalogue, listCatalogue } from "./catalogue.js";
 
@@ -11,6 +15,8 @@ export interface ModelSourceOptions {
   dummy: boolean;
   /** Replace top-level keys of the config. */
   overrides?: JsonObject;
+  /** What `--quantization` says. */
+  method?: MethodName;
 }
 
 export function isCatalogued(name: string): boolean {
@@ -36,7 +42,14 @@ export function withOverrides(config: JsonObject, overrides?: JsonObject): JsonO
   return { ...config, ...thetaOnTop, ...noOlderScaling, ...overrides };
 }
 
-export async function readModelSource({ folder, name, dummy, overrides }: ModelSourceOptions): Promise<ModelSource> {
-  const config = folder === undefined ? cataloguedConfig(name, dummy) : await readJson(join(folder, "config.json"));
-  return { folder, config: withOverrides(config, overrides), dummy };
+async function readConfig(folder: string): Promise<JsonObject> {
+  return withModelOptFile(await readJson(join(folder, "config.json")), folder);
+}
+
+export async function readModelSource(options: ModelSourceOptions): Promise<ModelSource> {
+  const { folder, name, dummy, overrides, method } = options;
+  const stored = folder === undefined ? cataloguedConfig(name, dummy) : await readConfig(folder);
+  const config = withOverrides(stored, overrides);
+  if (method) checkMethod(new Config(config), method);
+  return { folder, config, dummy };
 }

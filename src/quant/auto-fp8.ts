@@ -1,12 +1,16 @@
 import type { Config } from "../checkpoint/config.js";
-import { type Format, fp8Format } from "./format.js";
+import { type Format, formatOf } from "./format.js";
+import { fp8Encoding } from "./fp8.js";
+import { TILES } from "./scales.js";
 
 /** One scale a tensor, under AutoFP8's names or transformers'. Despite its name, `weight_scale_inv` multiplies. */
 export function autoFp8(config: Config): Format {
-  return fp8Format({
-    weightScaleNames: ["weight_scale", "weight_scale_inv"],
-    inputScaleNames: ["input_scale", "activation_scale"],
-    layouts: ["tensor"],
-    staticInput: config.choice("activation_scheme", ["dynamic", "static"], "dynamic") === "static",
-  });
+  return formatOf(
+    fp8Encoding({
+      weightScaleNames: ["weight_scale", "weight_scale_inv"],
+      inputScaleNames: ["input_scale", "activation_scale"],
+      tiles: [TILES.tensor],
+      staticInput: config.choice("activation_scheme", ["dynamic", "static"], "dynamic") === "static",
+    }),
+  );
 }

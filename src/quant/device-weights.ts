@@ -1,26 +1,31 @@
 import { UserError } from "../errors.js";
 import type { DeviceMemory } from "../program/memory.js";
-import { type InputQuantization, type LinearOp, type Matrix, ROW_GROUP } from "../program/ops.js";
+import type { InputQuantization, LinearOp, Matrix, MatrixType, WeightScales } from "../program/ops.js";
 import {
-  gatherBlockScales,
+  gatherGridScales,
   gatherRowScales,
+  granularityOf,
   groupSpacing,
   leadingZeros,
   type MatrixLayout,
   paddedShape,
 } from "./layout.js";
-import type { StoredLinear } from "./reader.js";
+import type { StoredLinear } from "./stored-linear.js";
 import type { Transfer } from "./transfer.js";
 import { type Precision, unquantizedType } from "./unquantized.js";
 
 /** What a linear op needs to know of its weights. */
 export type LinearWeights = Pick<LinearOp, "weight" | "scales" | "quantize">;
 
-function storageOf({ scales }: StoredLinear): string {
-  if (!scales) return "unquantised";
-  return scales.layout === "block" ? "FP8 with block scales" : "FP8 with tensor or channel scales";
+const SCALE_WORDS = { row: "tensor or channel", block: "block", vector: "vector" };
+const COMPRESSION_WORDS = { sparseF8: "FP8 with a 2:4 bitmask", fp4: "FP4" };
+
+function storageOf({ scales, compression, companion }: StoredLinear): string {
+  if (compression && companion) return COMPRESSION_WORDS[compression];
+  return scales ? `FP8 with ${SCALE_WORDS[granularityOf(scales)]} scales` : "unquantised";
 }
 
+/** Whether the modules can run as one matrix. */
 export function storedAlike(sources: readonly StoredLinear[]): boolean {
   return sources.every((source) => storageOf(source) === storageOf(sources[0]));
 }
@@ -32,12 +37,22 @@ function checkFusible([first, ...others]: readonly StoredLinear[]): void {
   throw new UserError(`${a} and ${b}, but they run as one matrix and must be stored alike`);
 }
 
+/** Dense tensors of which only some are 2:4 run as one dense matrix. */
+function matrixType(sources: readonly StoredLinear[], precision: Precision): MatrixType {
+  const [{ scales, compression }] = sources;
+  if (compression && sources.every((source) => source.compression)) return compression;
+  const storedTypes = sources.map((source) => source.weight.dtype);
+  return scales ? "f8" : unquantizedType(storedTypes, precision);
+}
+
 /** Fused modules read the same input, and the largest of their scales clips none of it. */
-function inputQuantization(sources: readonly StoredLinear[]): InputQuantization {
-  const scales = sources.flatMap((source) => source.scales?.input ?? []);
-  return scales.length === sources.length
-    ? { granularity: "static", scale: Math.max(...scales) }
-    : { granularity: "token" };
+function inputQuantization(sources: readonly StoredLinear[], { granularity }: WeightScales): InputQuantization {
+  const inputs = sources.map((source) => source.input);
+  const scales = inputs.flatMap((input) => (input?.granularity === "static" ? input.scale : []));
+  if (granularity === "row" && scales.length === sources.length) {
+    return { granularity: "static", scale: Math.max(...scales) };
+  }
+  return inputs.find((input) => input?.granularity === "token") ?? { granularity: "token" };
 }
 
 /** Allocates matrices and uploads their scales. The weights follow once the whole checkpoint has been checked. */
@@ -62,27 +77,31 @@ export class DeviceWeights {
     const sources = layout.pieces.map((piece) => piece.source);
     checkFusible(sources);
     const { rows, columns } = paddedShape(layout);
-    const { scales } = sources[0];
-    const storedTypes = sources.map((source) => source.weight.dtype);
-    const weight = this.memory.matrix(scales ? "f8" : unquantizedType(storedTypes, precision), rows, columns);
-    const computedScales = !scales && weight.dtype === "f8" ? this.memory.zeros("f32", 1, rows) : undefined;
-    this.queue(layout, weight, computedScales);
+    const weight = this.memory.matrix(matrixType(sources, precision), rows, columns);
+    const computed = !sources[0].scales && weight.dtype === "f8" ? this.memory.zeros("f32", 1, rows) : undefined;
+    this.queue(layout, weight, computed);
+    const scales: WeightScales | undefined = computed
+      ? { granularity: "row", values: computed }
+      : this.scalesOf(layout);
+    if (!scales) return { weight };
+    return { weight, scales, quantize: inputQuantization(sources, scales) };
+  }
 
-    if (scales?.layout === "block") {
-      const values = this.memory.floats(gatherBlockScales(layout), rows / ROW_GROUP);
-      return { weight, scales: { granularity: "block", values }, quantize: { granularity: "token" } };
-    }
-    const values = scales ? this.memory.floats(gatherRowScales(layout)) : computedScales;
-    return values
-      ? { weight, scales: { granularity: "row", values }, quantize: inputQuantization(sources) }
-      : { weight };
+  private scalesOf(layout: MatrixLayout): WeightScales | undefined {
+    const { scales } = layout.pieces[0].source;
+    if (!scales) return undefined;
+    const granularity = granularityOf(scales);
+    if (granularity === "row") return { granularity, values: this.memory.floats(gatherRowScales(layout)) };
+    const { values, rows } = gatherGridScales(layout, granularity === "vector");
+    return { granularity, values: this.memory.floats(values, rows) };
   }
 
   private queue(layout: MatrixLayout, matrix: Matrix, scales: Transfer["target"]["scales"]): void {
     const { columns } = layout;
     for (const { source, rows, targetRow: row } of layout.pieces) {
       const target = { matrix, row, groupSpacing: groupSpacing(layout), column: leadingZeros(source, columns), scales };
-      this.transfers.push({ source, rows, columns, target });
+      // The source's scales are large, and can now be freed.
+      this.transfers.push({ source: { ...source, scales: undefined }, rows, columns, target });
     }
   }
 }

@@ -1,23 +1,21 @@
 import type { Checkpoint } from "../checkpoint/checkpoint.js";
-import { FLOAT_TYPES, readFloats, type StoredTensor } from "../checkpoint/stored-tensor.js";
+import { FLOAT_TYPES, readFloats, STORED_BYTES } from "../checkpoint/stored-tensor.js";
 import { UserError } from "../errors.js";
-import { type Format, FP8_MAX, type Fp8Storage } from "./format.js";
-import { type Fp8Scales, type LinearShape, readFp8Scales, scaleGrid, storedShape } from "./scales.js";
+import { dequantized } from "./dequantize.js";
+import type { Format } from "./format.js";
+import { describeTile } from "./scales.js";
+import { hasKernels, type LinearShape, type StoredLinear, storedShape } from "./stored-linear.js";
 
-/** One module of the checkpoint, checked against its shape. The weight itself has not been read. */
-export interface StoredLinear extends LinearShape {
-  weight: StoredTensor;
-  /** Present exactly when the weight is FP8. */
-  scales?: Fp8Scales;
-  bias?: Float32Array;
-}
+export type { StoredLinear };
 
-/** Dummy codes fill E4M3's range as real ones do, and dummy activations stay inside their static scale. */
-const DUMMY_CODE_DEVIATION = 120;
-const DUMMY_INPUT_SCALE = 32 / FP8_MAX;
+/** The names under which encodings keep a module's codes. */
+const WEIGHT_NAMES = ["weight", "weight_packed", "compressed"];
 
 /** Reads modules by name, whatever their format. Dummy weights are sized to keep a unit input at unit size. */
 export class ModuleReader {
+  /** Things that the operator should see in the log. */
+  readonly notes = new Set<string>();
+
   constructor(
     readonly checkpoint: Checkpoint,
     private readonly format: Format,
@@ -25,7 +23,7 @@ export class ModuleReader {
 
   /** Whether the module has a weight. */
   has(module: string): boolean {
-    return this.checkpoint.has(`${module}.weight`);
+    return WEIGHT_NAMES.some((name) => this.checkpoint.has(`${module}.${name}`));
   }
 
   normWeight(module: string, length: number): Float32Array {
@@ -39,30 +37,55 @@ export class ModuleReader {
   /** An embedding table, which no format quantises. */
   table(module: string, shape: LinearShape): StoredLinear {
     this.suggestPlain(module, shape);
-    return { ...shape, weight: this.checkpoint.take(`${module}.weight`, FLOAT_TYPES, storedShape(shape)) };
+    return this.readPlain(module, shape);
   }
 
-  /** A head of its own, which formats may quantise and seldom do. */
+  /** A head of its own, or another module that formats may quantise and seldom do. */
   head(module: string, shape: LinearShape): StoredLinear {
     this.suggestPlain(module, shape);
     return this.read(module, shape);
   }
 
   linear(module: string, shape: LinearShape, hasBias: boolean): StoredLinear {
-    if (this.format.fp8) this.suggestFp8(module, shape, this.format.fp8);
+    if (this.format.quantized) this.format.encodings[0].suggest(this.checkpoint, module, shape);
     else this.suggestPlain(module, shape);
     return { ...this.read(module, shape), bias: hasBias ? this.bias(module, shape.rows) : undefined };
   }
 
+  /** The unquantised linears in a tensor of [count, rows, columns]. */
+  stacked(name: string, count: number, shape: LinearShape): StoredLinear[] {
+    const each = storedShape(shape);
+    const stack = this.checkpoint.take(name, FLOAT_TYPES, [count, ...each]);
+    const bytes = shape.rows * shape.columns * STORED_BYTES[stack.dtype];
+    return Array.from({ length: count }, (_, index) => ({
+      ...shape,
+      weight: { ...stack, shape: each, position: stack.position + index * bytes },
+    }));
+  }
+
   private read(module: string, shape: LinearShape): StoredLinear {
-    const weight = this.checkpoint.take(`${module}.weight`, [...FLOAT_TYPES, "F8_E4M3"], storedShape(shape));
-    if (weight.dtype !== "F8_E4M3") return { ...shape, weight };
-    if (!this.format.fp8) {
-      throw new UserError(
-        `Tensor ${weight.name} is FP8, but config.json has no quantization_config to name its format`,
-      );
+    for (const encoding of this.format.encodings) {
+      const source = encoding.read(this.checkpoint, module, shape);
+      if (!source) continue;
+      if (!hasKernels(source)) return this.widened(source);
+      if (!this.format.quantized) this.notes.add(`The checkpoint's tensors are ${encoding.description}`);
+      return source;
     }
-    return { ...shape, weight, scales: readFp8Scales(this.checkpoint, this.format.fp8, module, shape) };
+    const name = `${module}.weight`;
+    if (!this.format.quantized && this.checkpoint.peek(name)?.dtype === "F8_E4M3") {
+      throw new UserError(`Tensor ${name} is FP8, but config.json has no quantization_config to name its format`);
+    }
+    return this.readPlain(module, shape);
+  }
+
+  private widened(source: StoredLinear): StoredLinear {
+    const kind = `${source.compression ? "2:4 sparse " : ""}${source.scales ? `FP8 ${describeTile(source.scales.tile)}` : source.weight.dtype}`;
+    this.notes.add(`There are no kernels for ${kind}: those weights take the memory and time of unquantised ones`);
+    return dequantized(source);
+  }
+
+  private readPlain(module: string, shape: LinearShape): StoredLinear {
+    return { ...shape, weight: this.checkpoint.take(`${module}.weight`, FLOAT_TYPES, storedShape(shape)) };
   }
 
   vector(name: string, length: number, dummyMean: number): Float32Array {
@@ -73,15 +96,5 @@ export class ModuleReader {
   private suggestPlain(module: string, shape: LinearShape): void {
     const deviation = 1 / Math.sqrt(shape.columns);
     this.checkpoint.suggest(`${module}.weight`, { dtype: "BF16", shape: storedShape(shape), mean: 0, deviation });
-  }
-
-  private suggestFp8(module: string, shape: LinearShape, storage: Fp8Storage): void {
-    const suggestScale = (name: string, dimensions: number[], mean: number): void =>
-      this.checkpoint.suggest(`${module}.${name}`, { dtype: "F32", shape: dimensions, mean, deviation: mean / 10 });
-    const codes = { dtype: "F8_E4M3", shape: storedShape(shape), mean: 0, deviation: DUMMY_CODE_DEVIATION } as const;
-    this.checkpoint.suggest(`${module}.weight`, codes);
-    const grid = storedShape(scaleGrid(storage.layouts[0], shape));
-    suggestScale(storage.weightScaleNames[0], grid, 1 / (DUMMY_CODE_DEVIATION * Math.sqrt(shape.columns)));
-    if (storage.staticInput) suggestScale(storage.inputScaleNames[0], [], DUMMY_INPUT_SCALE);
   }
 }

@@ -1,19 +1,39 @@
 import type { Config } from "../checkpoint/config.js";
+import { UserError } from "../errors.js";
 import { autoFp8 } from "./auto-fp8.js";
 import { blockFp8 } from "./block-fp8.js";
 import { compressedTensors } from "./compressed-tensors.js";
+import { fbgemmFp8 } from "./fbgemm-fp8.js";
 import type { Format } from "./format.js";
+import type { MethodName } from "./method-names.js";
+import { modelOpt } from "./modelopt.js";
 import { UNQUANTIZED } from "./unquantized.js";
 
 const METHODS: Record<string, (config: Config) => Format> = {
   fp8: (config) => (config.has("weight_block_size") ? blockFp8(config) : autoFp8(config)),
   "compressed-tensors": compressedTensors,
+  fbgemm_fp8: fbgemmFp8,
+  modelopt: modelOpt,
+  modelopt_fp4: modelOpt,
 };
 
+/** Until late 2024, llm-compressor wrote the second name. */
+export const QUANTIZATION_KEYS = ["quantization_config", "compression_config"];
+
 export function recognizeFormat(config: Config): Format {
-  // Until late 2024, llm-compressor wrote the second name.
-  const key = ["quantization_config", "compression_config"].find((name) => config.has(name));
+  const key = QUANTIZATION_KEYS.find((name) => config.has(name));
   if (!key) return UNQUANTIZED;
   const quantization = config.section(key);
-  return quantization.lookUp("quant_method", METHODS)(quantization);
+  // Some of ModelOpt's exports name no method.
+  const unnamed = quantization.has("quant_algo") || quantization.has("quantization") ? "modelopt" : undefined;
+  return quantization.lookUp("quant_method", METHODS, unnamed)(quantization);
+}
+
+/** A quantised checkpoint runs in its own format, whichever of them the flag names. */
+export function checkMethod(config: Config, method: MethodName): void {
+  if (method === "fp8" || recognizeFormat(config).quantized) return;
+  throw new UserError(
+    `--quantization ${method} needs a quantised checkpoint, and config.json declares none. ` +
+      "Make one with `octavo quantize`, or pass --quantization fp8 to quantise while loading.",
+  );
 }

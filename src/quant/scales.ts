@@ -1,41 +1,34 @@
 import { type Checkpoint, wrongShape } from "../checkpoint/checkpoint.js";
 import { elementCount, FLOAT_TYPES, readFloats } from "../checkpoint/stored-tensor.js";
 import { UserError } from "../errors.js";
-import { BLOCK_EDGE, type Fp8Storage, type ScaleLayout } from "./format.js";
+import { SCALE_COLUMNS } from "../program/ops.js";
+import { type LinearShape, type Scales, scaleGrid, storedShape, type Tile } from "./stored-linear.js";
 
 const SCALE_TYPES = [...FLOAT_TYPES, "F8_E8M0"] as const;
 
-/** A linear's shape. GPT-2 stores its matrices transposed, as [columns, rows]. */
-export interface LinearShape {
-  rows: number;
-  columns: number;
-  transposed?: boolean;
+export const TILES = {
+  tensor: { rows: Infinity, columns: Infinity },
+  channel: { rows: 1, columns: Infinity },
+  block: { rows: 128, columns: SCALE_COLUMNS },
+  vector: { rows: 1, columns: SCALE_COLUMNS },
+} satisfies Record<string, Tile>;
+
+export function describeTile({ rows, columns }: Tile): string {
+  if (columns === Infinity) return rows === 1 ? "per channel" : "per tensor";
+  return rows === 1 ? `in vectors of ${columns}` : `in ${rows}x${columns} blocks`;
 }
 
-export interface Fp8Scales {
-  layout: ScaleLayout;
-  /** One scale for each row; or with blocks, a row-major grid of them. */
-  values: Float32Array;
-  /** The activations' scale, if it is static. */
-  input?: number;
+export function tensorScale(scale: number): Scales {
+  return { tile: TILES.tensor, values: Float32Array.of(scale) };
 }
 
-export function storedShape({ rows, columns, transposed }: LinearShape): number[] {
-  return transposed ? [columns, rows] : [rows, columns];
-}
-
-/** Scales are stored the same way round as their weights. */
-export function scaleGrid(layout: ScaleLayout, shape: LinearShape): LinearShape {
-  if (layout !== "block") return { ...shape, rows: layout === "channel" ? shape.rows : 1, columns: 1 };
-  return { ...shape, rows: Math.ceil(shape.rows / BLOCK_EDGE), columns: Math.ceil(shape.columns / BLOCK_EDGE) };
-}
-
-/** A scale for each row keeps per-tensor scales exact where fused modules each have their own. */
-function byRow(stored: Float32Array, layout: ScaleLayout, shape: LinearShape): Float32Array {
-  if (layout === "tensor") return new Float32Array(shape.rows).fill(stored[0]);
-  if (!shape.transposed) return stored;
-  const { rows, columns } = scaleGrid(layout, shape);
-  return stored.map((_, index) => stored[(index % columns) * rows + Math.floor(index / columns)]);
+export function transpose(values: Float32Array, rows: number): Float32Array {
+  const columns = values.length / rows;
+  const result = new Float32Array(values.length);
+  for (let row = 0; row < rows; row++) {
+    for (let column = 0; column < columns; column++) result[column * rows + row] = values[row * columns + column];
+  }
+  return result;
 }
 
 /** Writers differ on axes of length 1: a scalar is [], [1] or [1, 1]. */
@@ -53,28 +46,25 @@ export function readScalarScale(checkpoint: Checkpoint, name: string): number {
   return scale;
 }
 
-export function readFp8Scales(
+/** The tile is whichever of `tiles` the tensor's shape fits. Vector scales may also be one flat list, row by row. */
+export function readWeightScales(
   checkpoint: Checkpoint,
-  storage: Fp8Storage,
-  module: string,
+  name: string,
+  tiles: readonly Tile[],
   shape: LinearShape,
-): Fp8Scales {
-  const [weightNames, inputNames] = [storage.weightScaleNames, storage.inputScaleNames].map((spellings) =>
-    spellings.map((spelling) => `${module}.${spelling}`),
-  );
-  const present = (name: string): boolean => checkpoint.has(name);
-
-  const tensor = checkpoint.take(weightNames.find(present) ?? weightNames[0], SCALE_TYPES);
-  const shapes = storage.layouts.map((layout) => storedShape(scaleGrid(layout, shape)));
-  const layout = storage.layouts.find((_, index) => sameLongAxes(shapes[index], tensor.shape));
-  if (!layout) throw wrongShape(tensor, shapes);
+): Scales {
+  const tensor = checkpoint.take(name, SCALE_TYPES);
+  const shapes = tiles.map((tile) => storedShape(scaleGrid(tile, shape)));
+  const flat = (index: number): boolean =>
+    tiles[index].rows === 1 && String(tensor.shape) === String(elementCount(shapes[index]));
+  const index = shapes.findIndex((grid, at) => sameLongAxes(grid, tensor.shape) || flat(at));
+  if (index < 0) throw wrongShape(tensor, shapes);
   const values = readFloats(tensor);
-  if (!values.every(Number.isFinite)) throw new UserError(`Scale ${tensor.name} holds NaN or infinity`);
-
-  const inputName = inputNames.find(present) ?? (storage.staticInput ? inputNames[0] : undefined);
+  for (let at = 0; at < values.length; at++) {
+    if (!Number.isFinite(values[at])) throw new UserError(`Scale ${name} holds NaN or infinity`);
+  }
   return {
-    layout,
-    values: byRow(values, layout, shape),
-    input: inputName ? readScalarScale(checkpoint, inputName) : undefined,
+    tile: tiles[index],
+    values: shape.transposed && !flat(index) ? transpose(values, shapes[index][0]) : values,
   };
 }

@@ -1,9 +1,10 @@
 import { lengthOf, type Range, span } from "../checkpoint/range.js";
-import { readRectangle, STORED_BYTES, type StoredType } from "../checkpoint/stored-tensor.js";
+import { readRectangle, STORED_BYTES, type StoredTensor, type StoredType } from "../checkpoint/stored-tensor.js";
 import type { NativeDevice } from "../program/addon.js";
-import { type BufferId, type DType, type PackOp, ROW_GROUP } from "../program/ops.js";
-import { denseTensor } from "../program/tensors.js";
-import type { StoredLinear } from "./reader.js";
+import { type BufferId, type DType, type PackOp, ROW_GROUP, type Tensor } from "../program/ops.js";
+import { BUFFER_ALIGNMENT, denseTensor, roundUp, tensorBytes } from "../program/tensors.js";
+import { notTwoOfFour } from "./sparse-fp8.js";
+import { planesOf, type StoredLinear } from "./stored-linear.js";
 
 /** Large enough to hide the cost of a call, and small enough for a few to stay in the processor's cache. */
 const BAND_BYTES = 16 * 2 ** 20;
@@ -22,13 +23,22 @@ export function deviceType(stored: StoredType): DType {
   return stored === "F8_E4M3" ? "f8" : (stored.toLowerCase() as DType);
 }
 
-/** A row that is quantised here is read whole, so that its scale does not depend on how it is split. */
+/**
+ * A row that is quantised here is read whole, so that its scale does not depend on how it is split. Otherwise the
+ * columns are widened to whole elements of the companion.
+ */
 function columnsToRead({ source, columns, target }: Transfer): Range {
-  return target.scales ? span(0, source.columns) : columns;
+  if (target.scales) return span(0, source.columns);
+  const unit = source.companion?.span ?? 1;
+  return { start: columns.start - (columns.start % unit), end: roundUp(columns.end, unit) };
 }
 
 function rowBytes(transfer: Transfer): number {
-  return lengthOf(columnsToRead(transfer)) * STORED_BYTES[transfer.source.weight.dtype];
+  const columns = lengthOf(columnsToRead(transfer));
+  return planesOf(transfer.source).reduce(
+    (sum, plane) => sum + (columns / plane.span) * STORED_BYTES[plane.tensor.dtype],
+    0,
+  );
 }
 
 function cutIntoBands(transfer: Transfer): Transfer[] {
@@ -42,16 +52,35 @@ function cutIntoBands(transfer: Transfer): Transfer[] {
   }));
 }
 
-/** The band's rows and columns, the way round that they are stored. */
-function storedRectangle(band: Transfer): [Range, Range] {
-  return band.source.transposed ? [columnsToRead(band), band.rows] : [band.rows, columnsToRead(band)];
+/** A band's share of one stored tensor, the way round that it is stored, and its place in the staging buffer. */
+interface Part {
+  tensor: StoredTensor;
+  rows: Range;
+  columns: Range;
+  staged: Tensor;
 }
 
-function pack(device: NativeDevice, band: Transfer, staging: BufferId): void {
-  const [rows, columns] = storedRectangle(band).map(lengthOf);
+/** The staging buffer starts with the word in which `pack` reports faults. */
+function partsOf(band: Transfer, staging: BufferId): Part[] {
+  const { start, end } = columnsToRead(band);
+  let offset = BUFFER_ALIGNMENT;
+  return planesOf(band.source).map(({ tensor, span }, index) => {
+    const elements = { start: start / span, end: end / span };
+    const [rows, columns] = band.source.transposed ? [elements, band.rows] : [band.rows, elements];
+    const dtype = index === 0 ? deviceType(tensor.dtype) : "u8";
+    const staged = denseTensor(staging, dtype, lengthOf(rows), lengthOf(columns), offset);
+    offset += roundUp(tensorBytes(staged), BUFFER_ALIGNMENT);
+    return { tensor, rows, columns, staged };
+  });
+}
+
+function pack(device: NativeDevice, band: Transfer, [source, companion]: Tensor[]): void {
+  const faults = band.target.matrix.dtype === "sparseF8" ? denseTensor(source.buffer, "i32", 1, 1) : undefined;
   const op: PackOp = {
     op: "pack",
-    source: denseTensor(staging, deviceType(band.source.weight.dtype), rows, columns),
+    source,
+    companion,
+    faults,
     transposed: band.source.transposed ?? false,
     sourceColumn: band.columns.start - columnsToRead(band).start,
     columnCount: lengthOf(band.columns),
@@ -61,6 +90,10 @@ function pack(device: NativeDevice, band: Transfer, staging: BufferId): void {
   device.run(program);
   device.wait();
   device.release(program);
+  if (!faults) return;
+  const word = new Int32Array(1);
+  device.download(faults.buffer, faults.offset, word);
+  if (word[0] !== 0) throw notTwoOfFour(band.source.weight.name);
 }
 
 /** Moves weights from the checkpoint to the device a band at a time, so that host memory does not grow with the model. */
@@ -72,7 +105,7 @@ export async function runTransfers(
   const bands = transfers.flatMap(cutIntoBands);
   const sizes = bands.map((band) => lengthOf(band.rows) * rowBytes(band));
   const total = sizes.reduce((sum, size) => sum + size, 0);
-  const largest = sizes.reduce((most, size) => Math.max(most, size), 0);
+  const largest = sizes.reduce((most, size) => Math.max(most, size), 0) + 2 * BUFFER_ALIGNMENT;
   const staging = device.allocate(largest);
   let done = 0;
 
@@ -81,10 +114,18 @@ export async function runTransfers(
     const scratch = Buffer.allocUnsafeSlow(largest);
     try {
       for (let band = bands.shift(); band; band = bands.shift()) {
-        const bytes = await readRectangle(band.source.weight, ...storedRectangle(band), scratch);
-        device.upload(staging, 0, bytes);
-        pack(device, band, staging);
-        done += bytes.length;
+        const parts = partsOf(band, staging);
+        const contents: Uint8Array[] = [];
+        for (const { tensor, rows, columns, staged } of parts) {
+          contents.push(await readRectangle(tensor, rows, columns, scratch.subarray(staged.offset)));
+        }
+        for (const [index, { staged }] of parts.entries()) device.upload(staging, staged.offset, contents[index]);
+        pack(
+          device,
+          band,
+          parts.map((part) => part.staged),
+        );
+        done += lengthOf(band.rows) * rowBytes(band);
         onProgress(done / total);
       }
     } finally {

@@ -72,10 +72,10 @@ describe("what is not supported is refused by name", () => {
     [{ rms_norm_eps: NaN }, /rms_norm_eps must be a finite number above zero, but is NaN/],
     [quantized({ quant_method: "awq" }), /quantization_config\.quant_method is "awq"/],
     [quantized({ ...fp8, activation_scheme: "mixed" }), /activation_scheme is "mixed"/],
-    [quantized({ ...fp8, weight_block_size: [1, 32] }), /weight_block_size is \[1,32\]/],
-    [quantized({ ...channel, format: "nvfp4-pack-quantized" }), /format is "nvfp4-pack-quantized"/],
-    [quantized({ ...channel, sparsity_config: { format: "sparse-24-bitmask" } }), /"sparse-24-bitmask"/],
-    [quantized(compressedTensors({ strategy: "group" }, null)), /group_0\.weights\.strategy is "group"/],
+    [quantized({ ...fp8, weight_block_size: [128] }), /weight_block_size must be two whole numbers/],
+    [quantized({ ...channel, format: "pack-quantized" }), /format is "pack-quantized"/],
+    [quantized({ ...channel, sparsity_config: { format: "sparse-bitmask" } }), /"sparse-bitmask"/],
+    [quantized(compressedTensors({ strategy: "group" }, null)), /group_0\.weights\.group_size is missing/],
     [quantized(compressedTensors({ strategy: "channel", type: "int" }, null)), /weights\.type is "int"/],
   ])("$1", (changes, message) => {
     expect(() => summarize(changes)).toThrow(message);

@@ -220,6 +220,7 @@ export async function writeTestCheckpoint(folder: string, options: TestCheckpoin
     const formatName = options.formatOf?.(name) ?? (kind === "linear" ? options.format : undefined);
     if (!formatName) continue;
     const encoded = TEST_FORMATS[formatName].encode(weight, architecture === "gpt2");
+    tensors.delete(`${name}.weight`);
     for (const [suffix, tensor] of Object.entries(encoded.stored)) tensors.set(`${name}.${suffix}`, tensor);
     exact.set(`${name}.weight`, { shape, values: encoded.exact });
   }

@@ -3,10 +3,12 @@
 import { writeFile } from "node:fs/promises";
 
 export type StoredType = "F32" | "F16" | "BF16" | "F8_E4M3";
+/** These hold whole numbers: an E8M0 value is its code. */
+type WholeType = "U8" | "F8_E8M0" | "I64";
 
 /** The values are rounded to the type when they are written. */
 export interface TestTensor {
-  dtype: StoredType;
+  dtype: StoredType | WholeType;
   shape: number[];
   values: Float32Array;
 }
@@ -55,12 +57,18 @@ export function safetensorsBytes(header: unknown, ...data: Uint8Array[]) {
   return Buffer.concat([length, text, ...data]);
 }
 
+function elementsOf(dtype: TestTensor["dtype"], values: Float32Array) {
+  if (dtype === "I64") return BigInt64Array.from(values, BigInt);
+  if (dtype === "U8" || dtype === "F8_E8M0") return new Uint8Array(values);
+  return dtype === "F32" ? values : narrow(values, dtype).codes;
+}
+
 export async function writeSafetensors(path: string, tensors: Iterable<[string, TestTensor]>) {
   const header: Record<string, unknown> = { __metadata__: { format: "pt" } };
   const data: Uint8Array[] = [];
   let offset = 0;
   for (const [name, { dtype, shape, values }] of tensors) {
-    const stored = dtype === "F32" ? values : narrow(values, dtype).codes;
+    const stored = elementsOf(dtype, values);
     header[name] = { dtype, shape, data_offsets: [offset, offset + stored.byteLength] };
     data.push(new Uint8Array(stored.buffer, stored.byteOffset, stored.byteLength));
     offset += stored.byteLength;

@@ -17,18 +17,14 @@ static_assert(kExpertRowMultiple % kStripRows == 0);
 
 // A linear by one member's rows of a stack.
 LinearOp memberLinear(const ExpertStack& stack, int member, int rows, const Tensor& input, const Tensor& output) {
-  LinearOp linear{.input = input, .weight = stack.weight, .scales = stack.scales, .gain = 1, .output = output};
+  LinearOp linear{.input = input,
+                  .weight = stack.weight,
+                  .scales = stack.scales.fromRow(member * rows),
+                  .gain = 1,
+                  .output = output};
   Matrix& weight = linear.weight;
   weight.data = static_cast<char*>(weight.data) + matrixBytes(weight.dtype, member * rows, weight.columns);
   weight.rows = rows;
-  Tensor& scales = linear.scales.values;
-  if (stack.scales.granularity == WeightScales::row) {
-    scales.data = addressOf(scales, 0, member * rows);
-    scales.columns = rows;
-  } else if (scales) {
-    scales.rows /= stack.weight.rows / rows;
-    scales.data = addressOf(scales, member * scales.rows);
-  }
   return linear;
 }
 

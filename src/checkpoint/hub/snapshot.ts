@@ -3,7 +3,7 @@ import type { Logger } from "pino";
 import { UserError } from "../../errors.js";
 import { withFileLock } from "../../file-lock.js";
 import { formatBytes, startProgress } from "../../progress.js";
-import { INDEX_FILE, listWeightFiles, SINGLE_FILE } from "../folder.js";
+import { INDEX_FILE, listWeightFiles, QUANTIZATION_FILE, SINGLE_FILE } from "../folder.js";
 import { downloadBlob } from "./blob.js";
 import { fileSize, type RepoCache } from "./cache.js";
 import type { HubClient, Listing, RemoteFile } from "./client.js";
@@ -74,7 +74,7 @@ async function downloadMissing(job: SnapshotJob, names: string[], what: string):
 /** Fetches what the snapshot lacks. The config goes first, since a gated model lists its files but refuses them. */
 export async function fillSnapshot(job: SnapshotJob, weights: boolean): Promise<void> {
   const { commit, files } = job.listing;
-  await downloadMissing(job, ["config.json"], "config");
+  await downloadMissing(job, ["config.json", ...(files.has(QUANTIZATION_FILE) ? [QUANTIZATION_FILE] : [])], "config");
   await job.checkConfig?.(job.cache.snapshotFolder(commit));
   const present = [...OPTIONAL_FILES, ...(weights ? [INDEX_FILE] : [])].filter((name) => files.has(name));
   await downloadMissing(job, present, "tokenizer");
