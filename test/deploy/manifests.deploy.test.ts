@@ -49,8 +49,8 @@ describe("the Helm chart", () => {
     await run("helm", ["lint", "--strict", CHART, ...set]);
     const documents = parseAllDocuments(await run("helm", ["template", "chat", CHART, "--namespace=llm", ...set]));
     const objects = Object.fromEntries(documents.map((document) => [document.get("kind"), document.toJS()]));
-    const pod = objects.Deployment.spec.template.spec;
-    return { objects, pod, container: pod.containers[0] };
+    const pod = objects.Deployment?.spec.template.spec;
+    return { objects, pod, container: pod?.containers[0] };
   }
 
   test("gives a pod as many ranks as cards, and time to drain", async () => {
@@ -93,6 +93,42 @@ describe("the Helm chart", () => {
       query: `sum(vllm:num_requests_waiting{namespace="llm",service="${Service.metadata.name}"})`,
       threshold: "5",
     });
+  });
+
+  test("makes a LeaderWorkerSet of several nodes, whose leader alone takes requests", async () => {
+    const keda = { enabled: true, prometheusUrl: "http://prometheus:9090" };
+    const strategy = { rollingUpdate: { maxSurge: 1 } };
+    const { objects } = await render({ model: "a/b", gpus: 8, nodes: 2, secretName: "keys", keda, strategy });
+    const { LeaderWorkerSet: set, NetworkPolicy, Service, ScaledObject } = objects;
+    const { size, leaderTemplate: leader, workerTemplate: worker } = set.spec.leaderWorkerTemplate;
+    expect([objects.Deployment, size]).toEqual([undefined, 2]);
+    expect(set.metadata.name).not.toBe(Service.metadata.name);
+    expect(set.spec.rolloutStrategy.rollingUpdateConfiguration).toEqual({ maxSurge: 1 });
+    expect(ScaledObject.spec.scaleTargetRef).toMatchObject({ kind: set.kind, name: set.metadata.name });
+
+    const variables = { POD_IP: "10.0.0.7", LWS_LEADER_ADDRESS: "chat-0.chat", LWS_WORKER_INDEX: "1" };
+    const flagsOf = ({ spec }) =>
+      parseFlags(spec.containers[0].args.map((word) => word.replace(/\$\((\w+)\)/, (_, name) => variables[name])));
+    const both = { model: "a/b", nnodes: 2, tensorParallelSize: 8, pipelineParallelSize: 2 };
+    expect(await flagsOf(leader)).toMatchObject({ ...both, nodeRank: 0, headless: false, masterAddr: "10.0.0.7" });
+    expect(await flagsOf(worker)).toMatchObject({ ...both, nodeRank: 1, headless: true, masterAddr: "chat-0.chat" });
+
+    expect(leader.metadata.labels).toMatchObject(Service.spec.selector);
+    expect(worker.metadata.labels).not.toMatchObject(Service.spec.selector);
+    expect([leader, worker].map(({ spec }) => "readinessProbe" in spec.containers[0])).toEqual([true, false]);
+    for (const { metadata, spec } of [leader, worker]) {
+      expect(metadata.labels).toMatchObject(NetworkPolicy.spec.podSelector.matchLabels);
+      expect(metadata.labels).toMatchObject(NetworkPolicy.spec.ingress[1].from[0].podSelector.matchLabels);
+      expect(spec.containers[0].resources.limits).toEqual({ "nvidia.com/gpu": 8 });
+      expect(spec.containers[0].env).toEqual([
+        { name: "OCTAVO_NODE_SECRET", valueFrom: { secretKeyRef: { name: "keys", key: "OCTAVO_NODE_SECRET" } } },
+        { name: "POD_IP", valueFrom: { fieldRef: { fieldPath: "status.podIP" } } },
+      ]);
+    }
+  });
+
+  test("says what several nodes lack", async () => {
+    await expect(render({ nodes: 2 })).rejects.toThrow("OCTAVO_NODE_SECRET");
   });
 
   test("says what KEDA lacks", async () => {

@@ -1,32 +1,18 @@
 /** Whole servers as nodes on loopback. CPU ranks go through all that CUDA ranks do, but for NCCL itself. */
 
-import { describe, expect, onTestFinished, test } from "vitest";
+import { describe, expect, test } from "vitest";
 import { greedy, ON_CPU, openStream, PATIENCE, promptOf, sabotage, serve, writeQuickModel } from "../e2e/helpers.js";
-import { type ServerOptions, spawnCli } from "../support/server.js";
-import { CRAMPED, freePort, mixedReplies, SECRET } from "./support.js";
+import { spawnCli } from "../support/server.js";
+import { CRAMPED, mixedReplies, planNodes } from "./support.js";
 
 const config = { hidden_size: 64, intermediate_size: 64, num_hidden_layers: 3, max_position_embeddings: 32_768 };
 const folder = await writeQuickModel({ config });
 const copy = await writeQuickModel({ config, files: 2 });
 const endless = greedy(promptOf(4), 20_000);
 
-async function planNodes(count: number, flags: string[], options: ServerOptions = {}) {
-  const shared = [...flags, "--nnodes", `${count}`, "--master-port", `${await freePort()}`];
-  const withSecret = { env: { ...options.env, OCTAVO_NODE_SECRET: SECRET } };
-  return {
-    lead: () => serve(folder, shared, withSecret),
-    spawn(node: number, model = copy, more: string[] = []) {
-      const own = ["--node-rank", `${node}`, ...(node > 0 ? ["--headless"] : ["--port", "0"]), ...more];
-      const cli = spawnCli(["serve", model, ...ON_CPU, ...shared, ...own], withSecret);
-      onTestFinished(() => void cli.process.kill("SIGKILL"));
-      return cli;
-    },
-  };
-}
-
 test("three nodes that split two stages of three ranks give one machine's bits, and stop together", async () => {
-  const nodes = await planNodes(3, [...CRAMPED, "-tp", "3", "-pp", "2"]);
-  const others = [1, 2].map((node) => nodes.spawn(node));
+  const nodes = await planNodes(folder, 3, [...CRAMPED, "-tp", "3", "-pp", "2"]);
+  const others = [1, 2].map((node) => nodes.spawn(node, copy));
   const [leader, alone] = await Promise.all([nodes.lead(), serve(folder, [...CRAMPED, "-tp", "3"])]);
   expect(await mixedReplies(leader)).toEqual(await mixedReplies(alone));
   leader.process.kill("SIGTERM");
@@ -34,7 +20,7 @@ test("three nodes that split two stages of three ranks give one machine's bits, 
 });
 
 test("a node that is told to stop works on until the open streams have ended", async () => {
-  const nodes = await planNodes(2, ["-pp", "2"], sabotage({ stepMs: 10 }));
+  const nodes = await planNodes(folder, 2, ["-pp", "2"], sabotage({ stepMs: 10 }));
   const other = nodes.spawn(1);
   const leader = await nodes.lead();
   const stream = await openStream(leader, greedy(promptOf(4), 60, { allowed_token_ids: [97, 98] }));
@@ -48,7 +34,7 @@ describe("a lost node", () => {
     ["SIGKILL", "its connection closed"],
     ["SIGSTOP", "it did not answer for 8 s"],
   ] as const)("fails the open streams and the group: %s", async (signal, cause) => {
-    const nodes = await planNodes(2, ["-pp", "2"], sabotage({ stepMs: 10 }));
+    const nodes = await planNodes(folder, 2, ["-pp", "2"], sabotage({ stepMs: 10 }));
     const other = nodes.spawn(1);
     const leader = await nodes.lead();
     const stream = await openStream(leader, endless);
@@ -59,7 +45,7 @@ describe("a lost node", () => {
   });
 
   test("ends the others when it is node 0, and they are idle", async () => {
-    const nodes = await planNodes(2, ["-tp", "2"]);
+    const nodes = await planNodes(folder, 2, ["-tp", "2"]);
     const [leader, other] = [0, 1].map((node) => nodes.spawn(node));
     await expect.poll(other.log, PATIENCE).toContain("Node 1 is ready");
     leader.process.kill("SIGKILL");
@@ -70,7 +56,7 @@ describe("a lost node", () => {
 
 test("nodes that differ in their weights and settings all say how", async () => {
   const adjust = (name: string, values: Float32Array) => name.includes("layers.1.mlp.up") && values.reverse();
-  const nodes = await planNodes(2, ["-pp", "2"]);
+  const nodes = await planNodes(folder, 2, ["-pp", "2"]);
   const both = [nodes.spawn(0), nodes.spawn(1, await writeQuickModel({ config, adjust }), ["--block-size", "32"])];
   for (const node of both) {
     expect(await node.exited).toBe(1);

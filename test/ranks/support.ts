@@ -1,7 +1,8 @@
 import { once } from "node:events";
 import { type AddressInfo, createServer } from "node:net";
-import { greedy, promptOf } from "../e2e/helpers.js";
-import type { Server } from "../support/server.js";
+import { onTestFinished } from "vitest";
+import { greedy, ON_CPU, promptOf, serve } from "../e2e/helpers.js";
+import { type Server, type ServerOptions, spawnCli } from "../support/server.js";
 
 export const SECRET = "0123456789abcdef".repeat(2);
 
@@ -11,6 +12,21 @@ export async function freePort() {
   const { port } = probe.address() as AddressInfo;
   await once(probe.close(), "close");
   return port;
+}
+
+/** Starts the nodes of one group on loopback, which end with the test. `lead` resolves once all have loaded. */
+export async function planNodes(folder: string, count: number, flags: string[], options: ServerOptions = {}) {
+  const shared = [...flags, "--nnodes", `${count}`, "--master-port", `${await freePort()}`];
+  const withSecret = { env: { ...options.env, OCTAVO_NODE_SECRET: SECRET } };
+  return {
+    lead: () => serve(folder, shared, withSecret),
+    spawn(node: number, model = folder, more: string[] = []) {
+      const own = ["--node-rank", `${node}`, ...(node > 0 ? ["--headless"] : ["--port", "0"]), ...more];
+      const cli = spawnCli(["serve", model, ...ON_CPU, ...shared, ...own], withSecret);
+      onTestFinished(() => void cli.process.kill("SIGKILL"));
+      return cli;
+    },
+  };
 }
 
 /** Small enough that prompts are chunked and sequences are preempted. */

@@ -8,6 +8,9 @@ model: ""
 args: []
 # Cards a pod, which is also its tensor-parallel size. 0 serves on the CPU.
 gpus: 1
+# Pods a replica, each one stage of a pipeline. More than 1 needs the LeaderWorkerSet controller, and the key
+# OCTAVO_NODE_SECRET in the Secret below.
+nodes: 1
 # Ignored while keda.enabled.
 replicas: 1
 
@@ -33,7 +36,8 @@ nodeSelector: {}
 tolerations: []
 affinity: {}
 podAnnotations: {}
-# An update needs a spare card. Without one, use {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}.
+# An update needs a spare card. Without one, use {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}, which is a
+# LeaderWorkerSet's default.
 strategy: {}
 
 service:

@@ -7,3 +7,8 @@
 app.kubernetes.io/name: octavo
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
+
+{{/* The controller makes a Service of the LeaderWorkerSet's name, so that cannot be ours. */}}
+{{- define "octavo.setName" -}}
+{{ include "octavo.name" . }}-nodes
+{{- end }}

@@ -6,7 +6,13 @@ metadata:
   labels: {{- include "octavo.labels" . | nindent 4 }}
 spec:
   scaleTargetRef:
+    {{- if gt (int .Values.nodes) 1 }}
+    apiVersion: leaderworkerset.x-k8s.io/v1
+    kind: LeaderWorkerSet
+    name: {{ include "octavo.setName" . }}
+    {{- else }}
     name: {{ include "octavo.name" . }}
+    {{- end }}
   minReplicaCount: {{ .Values.keda.minReplicas }}
   maxReplicaCount: {{ .Values.keda.maxReplicas }}
   triggers:

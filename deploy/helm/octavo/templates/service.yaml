@@ -6,5 +6,8 @@ metadata:
 spec:
   type: {{ .Values.service.type }}
   selector: {{- include "octavo.labels" . | nindent 4 }}
+    {{- if gt (int .Values.nodes) 1 }}
+    app.kubernetes.io/component: leader
+    {{- end }}
   ports:
     - { name: http, port: {{ .Values.service.port }}, targetPort: http }
