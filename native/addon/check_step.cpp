@@ -65,6 +65,9 @@ void StepBounds::cover(const Op& op) {
   } else if (const auto* delta = std::get_if<DeltaOp>(&op)) {
     coverRows(Extent::tokens, delta->output);
     coverStates(delta->states);
+  } else if (const auto* latent = std::get_if<LatentAttentionOp>(&op)) {
+    coverRows(Extent::tokens, latent->output);
+    lower(blocksByBlockSize_.try_emplace(latent->blockSize, INT_MAX).first->second, latent->cache.rows);
   } else if (const auto* select = std::get_if<SelectOutputsOp>(&op)) {
     coverRows(Extent::tokens, select->input);
     coverRows(Extent::outputs, select->output);

@@ -23,6 +23,8 @@ void check(const SelectOutputsOp& op, const Target& target);
 
 AttentionOp read(Tag<AttentionOp>, const Fields& op, Views& views);
 void check(const AttentionOp& op, const Target& target);
+LatentAttentionOp read(Tag<LatentAttentionOp>, const Fields& op, Views& views);
+void check(const LatentAttentionOp& op, const Target& target);
 
 DeltaOp read(Tag<DeltaOp>, const Fields& op, Views& views);
 void check(const DeltaOp& op, const Target& target);

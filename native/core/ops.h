@@ -8,6 +8,7 @@
 #include "core/ops/delta.h"
 #include "core/ops/draft.h"
 #include "core/ops/experts.h"
+#include "core/ops/latent_attention.h"
 #include "core/ops/linear.h"
 #include "core/ops/lookup.h"
 #include "core/ops/sample.h"
@@ -16,7 +17,7 @@
 namespace octavo {
 
 using Op = std::variant<PackOp, QuantizeVectorsOp, DequantizeVectorsOp, EmbedOp, LinearOp, ExpertsOp, AttentionOp,
-                        DeltaOp, SelectOutputsOp, AllReduceOp, AllGatherOp, SendOp, ReceiveOp, RecordTokensOp, SampleOp,
-                        LookUpDraftsOp, CopyRowsOp, SpreadLogitsOp, AddBiasOp>;
+                        LatentAttentionOp, DeltaOp, SelectOutputsOp, AllReduceOp, AllGatherOp, SendOp, ReceiveOp,
+                        RecordTokensOp, SampleOp, LookUpDraftsOp, CopyRowsOp, SpreadLogitsOp, AddBiasOp>;
 
 }  // namespace octavo

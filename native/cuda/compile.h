@@ -12,6 +12,7 @@ Launch compile(Context& context, const EmbedOp& op);
 Launch compile(Context& context, const LinearOp& op);
 Launch compile(Context& context, const ExpertsOp& op);
 Launch compile(Context& context, const AttentionOp& op);
+Launch compile(Context& context, const LatentAttentionOp& op);
 Launch compile(Context& context, const DeltaOp& op);
 Launch compile(Context& context, const AddBiasOp& op);
 Launch compile(Context& context, const SelectOutputsOp& op);

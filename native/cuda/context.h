@@ -34,6 +34,8 @@ enum class Scratch {
   linearInputScales,
   attentionParts,
   attentionCounters,
+  latentAttention,
+  latentCounter,
   adjustedLogits,
   deltaChunks,
   experts,

@@ -20,6 +20,7 @@ StepShape capacityOf(const std::vector<Op>& ops, const StepLimits& limits, Decod
   for (const Op& op : ops) {
     if (auto* embed = std::get_if<EmbedOp>(&op)) fit(shape.tokens, embed->output);
     if (auto* attention = std::get_if<AttentionOp>(&op)) fit(shape.tokens, attention->output);
+    if (auto* latent = std::get_if<LatentAttentionOp>(&op)) fit(shape.tokens, latent->output);
     if (auto* delta = std::get_if<DeltaOp>(&op)) fit(shape.tokens, delta->output);
     if (auto* experts = std::get_if<ExpertsOp>(&op)) fit(shape.tokens, experts->output);
     if (auto* add = std::get_if<AddBiasOp>(&op)) fit(shape.tokens, add->tensor);

@@ -5,6 +5,7 @@ import type { AllGatherOp, AllReduceOp, PeerOp } from "./ops/collectives.js";
 import type { DeltaOp } from "./ops/delta.js";
 import type { CopyRowsOp, LookUpDraftsOp, SpreadLogitsOp } from "./ops/draft.js";
 import type { ExpertsOp } from "./ops/experts.js";
+import type { LatentAttentionOp } from "./ops/latent-attention.js";
 import type { AddBiasOp, LinearOp, PackOp } from "./ops/linear.js";
 import type { EmbedOp, RecordTokensOp, SelectOutputsOp } from "./ops/lookup.js";
 import type { SampleOp } from "./ops/sample.js";
@@ -15,6 +16,7 @@ export * from "./ops/collectives.js";
 export * from "./ops/delta.js";
 export * from "./ops/draft.js";
 export * from "./ops/experts.js";
+export * from "./ops/latent-attention.js";
 export * from "./ops/linear.js";
 export * from "./ops/lookup.js";
 export * from "./ops/operands.js";
@@ -28,6 +30,7 @@ export type Op =
   | EmbedOp
   | LinearOp
   | AttentionOp
+  | LatentAttentionOp
   | DeltaOp
   | ExpertsOp
   | SelectOutputsOp

@@ -13,6 +13,7 @@ Kernel compile(const EmbedOp& op, Workspace& workspace);
 Kernel compile(const LinearOp& op, Workspace& workspace);
 Kernel compile(const ExpertsOp& op, Workspace& workspace);
 Kernel compile(const AttentionOp& op, Workspace& workspace);
+Kernel compile(const LatentAttentionOp& op, Workspace& workspace);
 Kernel compile(const DeltaOp& op, Workspace& workspace);
 Kernel compile(const AddBiasOp& op, Workspace& workspace);
 Kernel compile(const SelectOutputsOp& op, Workspace& workspace);

@@ -27,6 +27,13 @@ class Softmax {
     }
   }
 
+  // For sums that are kept elsewhere: what one row's must be multiplied by, and what `finish` would return.
+  __device__ float2 total(int half) const {
+    static_assert(!kWidened);
+    const float total = reduceLanes<4>(totals_[half], Sum{});
+    return total == 0 ? float2{0, kNoScore} : float2{fastReciprocal(total), largest_[half] + __log2f(total)};
+  }
+
   // Turns scores into weights, and returns what each row's earlier sums must be rescaled by.
   __device__ float2 exponentiate(float scale) {
     const float factor = scale * (kLog2E * (kWidened ? kWidenedShrink / kPartnerBoost : 1));

@@ -131,7 +131,11 @@ export function placeAttention(
   };
 }
 
-export function attentionStep({ blockSize }: AttentionOp, data: AttentionData, chunks: readonly Chunk[]): Int32Array {
+export function attentionStep(
+  { blockSize }: Pick<AttentionOp, "blockSize">,
+  data: AttentionData,
+  chunks: readonly Chunk[],
+): Int32Array {
   return buildStep(
     chunks.map(({ sequence, position, rows }) => {
       const blocks = data.blocks[sequence].slice(0, Math.ceil((position + rows) / blockSize));

@@ -30,7 +30,7 @@ const ROTATION_BYTES = 200e6;
 const MOST_COPIES = 256;
 const MOST_CAPTURED_ROWS = 256;
 
-function copies<T>(bytes: number, make: () => T): T[] {
+export function copies<T>(bytes: number, make: () => T): T[] {
   return Array.from({ length: Math.min(Math.ceil(ROTATION_BYTES / bytes), MOST_COPIES) }, make);
 }
 
@@ -53,7 +53,7 @@ export function linearBenchmark(name: string, spec: LinearCase): Benchmark {
 }
 
 /** A cache's order is private, but random numbers are random in any order. */
-function fillRandomly(bed: Testbed, cache: Tensor): Tensor {
+export function fillRandomly(bed: Testbed, cache: Tensor): Tensor {
   const total = tensorBytes(cache);
   const spread = { mean: 0, deviation: cache.dtype === "f8" ? 48 : 1 };
   const { bytes } = randomTensor(cache.dtype, Math.min(cache.rows, 256), cache.columns, 1, spread);
@@ -64,7 +64,7 @@ function fillRandomly(bed: Testbed, cache: Tensor): Tensor {
 }
 
 type Heads = Pick<AttentionCase, "heads" | "groupSize" | "headSize">;
-type Batch = readonly [sequences: number, context: number, rows: number];
+export type Batch = readonly [sequences: number, context: number, rows: number];
 
 function attentionBenchmark(heads: Heads, f8Cache: boolean, [sequences, context, rows]: Batch): Benchmark {
   const each = (value: number): number[] => new Array(sequences).fill(value);

@@ -1,6 +1,7 @@
 import { defineAttentionCases } from "./attention.js";
 import { defineDeltaCases } from "./delta.js";
 import { defineDraftCases } from "./draft.js";
+import { defineLatentCases } from "./latent.js";
 import { defineLinearCases } from "./linear.js";
 import { defineLookupCases } from "./lookup.js";
 import { definePackCases } from "./pack.js";
@@ -16,6 +17,7 @@ export function defineOpTests(targets: readonly Target[]) {
   defineLookupCases(define);
   defineLinearCases(define);
   defineAttentionCases(define);
+  defineLatentCases(define);
   defineDeltaCases(define);
   defineSampleCases(define);
   defineDraftCases(define);

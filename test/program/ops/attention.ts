@@ -13,7 +13,7 @@ import { type DefineCase, describeCase, LIMITS, rememberLast } from "./targets.j
 
 const CUDA_HEAD_SIZES = [32, 64, 96, 128, 256];
 
-function decodeOnly(contexts: number[], steps = 1) {
+export function decodeOnly(contexts: number[], steps = 1) {
   return { contexts, steps: Array.from({ length: steps }, () => contexts.map(() => 1)) };
 }
 
@@ -95,7 +95,7 @@ const prepare = rememberLast((spec: AttentionCase) => {
 });
 
 /** The contexts, in steps that are as full as they can be. */
-function contextSteps({ contexts }: AttentionCase) {
+export function contextSteps({ contexts }: Pick<AttentionCase, "contexts">) {
   const steps = [];
   let room = 0;
   for (const [sequence, length] of contexts.entries()) {
