@@ -1,5 +1,6 @@
 import type { Config } from "../checkpoint/config.js";
 import type { Architecture } from "./architecture.js";
+import { deepseekV2, deepseekV3 } from "./deepseek.js";
 import { gptBigCode } from "./gpt-bigcode.js";
 import { gpt2 } from "./gpt2.js";
 import { granite } from "./granite.js";
@@ -11,9 +12,12 @@ import { qwen3Moe } from "./qwen3-moe.js";
 
 /** By `model_type`. */
 const FAMILIES: Record<string, (config: Config) => Architecture> = {
+  deepseek_v2: deepseekV2,
+  deepseek_v3: deepseekV3,
   gpt2,
   gpt_bigcode: gptBigCode,
   granite,
+  kimi_k2: deepseekV3,
   llama,
   mistral,
   qwen2,

@@ -9,6 +9,7 @@ import { denseTensor, matrixBytes, tensorBytes } from "../program/tensors.js";
 import type { ModelPlan, StepRunner } from "./api.js";
 
 function weightBytesOf(op: Op): number {
+  if (op.op === "latentAttention") return matrixBytes(op.expansion);
   if (op.op !== "linear") return 0;
   return matrixBytes(op.weight) + (op.scales ? tensorBytes(op.scales.values) : 0);
 }
