@@ -20,7 +20,7 @@ export type LayerBuilder = (shard: Shard, layer: number) => DecoderLayer;
 /** As even as can be. Later stages get the shorter runs, since the last also has the head. */
 export function layersOfStage(layerCount: number, { rank, size }: RankGroup): Range {
   if (size > layerCount) {
-    throw new UserError(`The model has ${layerCount} layers. Lower --pipeline-parallel-size to that or less.`);
+    throw new UserError(`Each stage needs a layer. Lower --pipeline-parallel-size to ${layerCount} or less.`);
   }
   return { start: Math.ceil((rank * layerCount) / size), end: Math.ceil(((rank + 1) * layerCount) / size) };
 }

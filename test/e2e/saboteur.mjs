@@ -58,10 +58,8 @@ function replaceAddon() {
     createNcclId: () => new Uint8Array(new SharedArrayBuffer(addon.groupStateBytes)),
   };
   require.cache[path].exports = {
+    ...addon,
     Device,
-    createSocketPair: addon.createSocketPair,
-    groupStateBytes: addon.groupStateBytes,
-    probeCuda: addon.probeCuda,
     ...pretence,
   };
 }
@@ -70,6 +68,5 @@ if (isMainThread) {
   const workers = [];
   process.on("worker", (worker) => workers.push(worker));
   process.on("SIGUSR2", () => workers[fault.rank].terminate());
-} else {
-  replaceAddon();
 }
+replaceAddon();

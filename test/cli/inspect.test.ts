@@ -1,0 +1,68 @@
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
+import { expect, test } from "vitest";
+import { findInCatalogue } from "../../src/model/catalogue.js";
+import { REPO, startMockHub } from "../checkpoint/hub/mock-hub.js";
+import { sabotage, scratchFolder, serve, writeQuickModel } from "../e2e/helpers.js";
+import { type ServerOptions, spawnCli } from "../support/server.js";
+
+async function inspect(args: string[], options?: ServerOptions) {
+  const cli = spawnCli(["inspect", ...args, "--json"], options);
+  expect(await cli.exited, cli.log()).toBe(0);
+  return JSON.parse(cli.log());
+}
+
+test("plans for cards that are not here", async () => {
+  const report = await inspect(["llama-3.1-70b", "-tp", "2", "-pp", "2", "--nnodes", "2", "--card", "h100"]);
+  expect(report).toMatchObject({ architecture: "llama", device: "H100", maxModelLength: 131_072 });
+  expect(report.ranks.map(({ node, layers }) => [node, ...layers])).toEqual([
+    [0, 40, 79],
+    [0, 40, 79],
+    [1, 0, 39],
+    [1, 0, 39],
+  ]);
+  for (const { weightBytes, workingBytes, cacheBytes, runtimeBytes } of report.ranks) {
+    // Meta gives the model 70.55 billion parameters.
+    expect(weightBytes / ((2 * 70.55e9) / 4)).toBeCloseTo(1, 3);
+    expect(cacheBytes).toBe(report.cacheTokens * 40 * 2 * 4 * 128 * 2);
+    expect((weightBytes + workingBytes + cacheBytes + runtimeBytes) / report.deviceBytes).toBeCloseTo(0.917, 2);
+  }
+});
+
+test("reads each module's format from a folder, and gives the context that serve then has", async () => {
+  const formatOf = (module: string) => (module.includes("mlp") ? "bf16" : undefined);
+  const folders = [
+    await writeQuickModel({ format: "channel" }),
+    await writeQuickModel({ format: "channel", formatOf }),
+  ];
+  const flags = ["--device", "cpu", "--num-gpu-blocks-override", "10"];
+  const [all, mixed] = await Promise.all(folders.map((folder) => inspect([folder, ...flags])));
+  const [weights, scales] = [3 * 64 * 64, 3 * 64 * 4];
+  expect(mixed.ranks[0].weightBytes - all.ranks[0].weightBytes).toBe(weights - scales);
+  expect((await serve(folders[1], flags)).log()).toContain(`"maxModelLength":${mixed.maxModelLength},`);
+});
+
+test("shows what a model that does not fit would need, and fails", async () => {
+  const cli = spawnCli(["inspect", "llama-3.1-8b", "--card", "12GiB"]);
+  expect(await cli.exited).toBe(1);
+  expect(cli.log()).toMatch(/^ +0 +0 +0-31 +16\.06 GB/m);
+  expect(cli.log()).toMatch(/error: The model needs 17\.\d+ GB on the card, which has 12\.88 GB/);
+});
+
+const small = readFileSync(join(await writeQuickModel(), "config.json"), "utf8");
+const large = JSON.stringify(findInCatalogue("llama-3.1-8b")?.config);
+const cardOf = (memoryBytes: number) => [{ name: "Pretend", capability: 90, memoryBytes }];
+
+test.each([
+  ["too many ranks", small, ["--device", "cpu", "-tp", "5"], 1e9, /4 attention heads/],
+  ["too many stages", small, ["--device", "cpu", "-pp", "2"], 1e9, /Lower --pipeline-parallel-size to 1/],
+  ["too small a card", large, [], 12e9, /needs 16\.\d+ GB on Pretend, which has 12\.00 GB/],
+  ["too long a context", large, ["--max-model-len", "100k"], 24e9, /100000 does not fit the KV cache/],
+])("serve reports %s before it downloads the weights", async (_, config, flags, cardBytes, message) => {
+  const hub = await startMockHub({ "config.json": config, "model.safetensors": "weights" });
+  const env = { HF_ENDPOINT: hub.url, HF_HUB_CACHE: scratchFolder(), HF_HUB_OFFLINE: "", no_proxy: "127.0.0.1" };
+  const cli = spawnCli(["serve", REPO, "--port", "0", ...flags], sabotage({ cards: cardOf(cardBytes) }, env));
+  expect(await cli.exited).toBe(1);
+  expect(cli.log()).toMatch(message);
+  expect(hub.transfers().map(({ url }) => url.split("/").at(-1))).toEqual(["config.json"]);
+});
