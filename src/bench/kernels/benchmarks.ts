@@ -34,16 +34,19 @@ export function copies<T>(bytes: number, make: () => T): T[] {
   return Array.from({ length: Math.min(Math.ceil(ROTATION_BYTES / bytes), MOST_COPIES) }, make);
 }
 
+export function stepOfRows(rows: number): Pick<Workload, "step" | "capturable"> {
+  const capturable = rows <= MOST_CAPTURED_ROWS;
+  return { step: capturable ? decodeStep(rows) : buildStep([{ rows }]), capturable };
+}
+
 export function linearBenchmark(name: string, spec: LinearCase): Benchmark {
   const place = (bed: Testbed): Workload => {
     const data = linearData(spec);
     const op = placeLinear(bed, spec, data);
     const weightBytes = matrixBytes(op.weight);
-    const capturable = spec.rows <= MOST_CAPTURED_ROWS;
     return {
       ops: copies(weightBytes, () => ({ ...op, ...placeLinearWeights(bed, spec, data) })),
-      step: capturable ? decodeStep(spec.rows) : buildStep([{ rows: spec.rows }]),
-      capturable,
+      ...stepOfRows(spec.rows),
       bytes: weightBytes + tensorBytes(op.input) + tensorBytes(op.output),
       flops: 2 * spec.rows * spec.n * spec.k,
       fp8: spec.quantize !== undefined,

@@ -5,6 +5,7 @@ import { ensureAddonBuilt } from "../../program/installed-addon.js";
 import { availableCores } from "../../ranks/host.js";
 import { listBenchmarks } from "./benchmarks.js";
 import { type CardState, monitorCard } from "./card-monitor.js";
+import { expertsBenchmarks } from "./experts-benchmarks.js";
 import { latentBenchmarks } from "./latent-benchmarks.js";
 import { findCeilings, measure, shareOfCeiling, type Timing } from "./measure.js";
 
@@ -49,7 +50,7 @@ export async function runKernelBench(options: KernelBenchOptions): Promise<void>
   await ensureAddonBuilt({ info: console.error });
   const { kind, device } = openDevice(options);
   const traits = device.traits();
-  const all = [...listBenchmarks(kind, traits), ...latentBenchmarks(kind)];
+  const all = [...listBenchmarks(kind, traits), ...latentBenchmarks(kind), ...expertsBenchmarks(kind, traits)];
   const benchmarks = all.filter(({ name }) => options.filter?.test(name) ?? true);
   if (benchmarks.length === 0) throw new UserError(`No case matches --filter. Names read like "${all[0].name}".`);
 

@@ -1,10 +1,12 @@
 import { defineAttentionCases } from "./attention.js";
 import { defineDeltaCases } from "./delta.js";
 import { defineDraftCases } from "./draft.js";
+import { defineExpertsCases } from "./experts.js";
 import { defineLatentCases } from "./latent.js";
 import { defineLinearCases } from "./linear.js";
 import { defineLookupCases } from "./lookup.js";
 import { definePackCases } from "./pack.js";
+import { defineRouterCases } from "./routers.js";
 import { defineSampleCases } from "./sample.js";
 import { caseDefiner, type Target } from "./targets.js";
 import { defineVectorCases } from "./vector-fp8.js";
@@ -16,6 +18,8 @@ export function defineOpTests(targets: readonly Target[]) {
   defineVectorCases(define);
   defineLookupCases(define);
   defineLinearCases(define);
+  defineExpertsCases(define);
+  defineRouterCases(define);
   defineAttentionCases(define);
   defineLatentCases(define);
   defineDeltaCases(define);

@@ -104,7 +104,7 @@ export function weightRow(spec: LinearCase, { band, groupScales }: LinearData, r
 }
 
 /** norm(input) · weightᵀ · scales + bias, for one row. */
-function affine(spec: LinearCase, data: LinearData, input: Uncertain, weights: Float32Array[]) {
+export function affine(spec: LinearCase, data: LinearData, input: Uncertain, weights: Float32Array[]) {
   const span = spec.weights === "block" || spec.weights === "vector" ? BLOCK : spec.k;
   const blocks = Math.ceil(spec.k / span);
   const partials = weights.map((row) => blockSums(input, row, span));

@@ -1,0 +1,125 @@
+import { describe, expect } from "vitest";
+import { type ExpertsCase, expertsData, placeExperts } from "../../../src/bench/kernels/experts-case.js";
+import { decodeStep } from "../../../src/bench/kernels/step.js";
+import { expectRows, readRows } from "./compare.js";
+import { expertsReference } from "./experts-reference.js";
+import { ROUTERS } from "./routers.js";
+import { type DefineCase, describeCase, type Needs, rememberLast } from "./targets.js";
+
+type Format = Pick<ExpertsCase, "weights" | "quantize" | "input">;
+type Layer = Omit<ExpertsCase, "rows" | keyof Format>;
+
+const FORMATS: Format[] = [
+  { weights: "bf16" },
+  { weights: "row" },
+  { weights: "block" },
+  { weights: "vector" },
+  { weights: "sparse" },
+  { weights: "fp4" },
+  { weights: "row", quantize: true },
+  { weights: "block", quantize: true },
+  { weights: "vector", quantize: true },
+  { weights: "f32", input: "f32" },
+  { weights: "block", input: "f32" },
+];
+
+const FEW = { experts: 6, chosen: 2, scores: "softmax", normalize: true, scale: 1 } as const;
+const GROUPED = {
+  ...ROUTERS["DeepSeek-V3"],
+  experts: 12,
+  chosen: 3,
+  groups: { count: 4, kept: 2, rankBy: "bestTwo" },
+} as const;
+
+const LAYERS: Layer[] = [
+  { ...FEW, hidden: 256, width: 128, residual: true },
+  { ...FEW, hidden: 328, width: 200, shared: "gated", favoured: 2, deadRows: 3, strided: true },
+  { ...GROUPED, hidden: 72, width: 48, shared: "plain", residual: true, gain: 0.5, strided: true },
+  { ...GROUPED, hidden: 1160, width: 320, firstExpert: 5, routedCount: 2, residual: true, deadRows: 1 },
+  { ...FEW, hidden: 128, width: 1224, routedCount: 0, shared: "gated", residual: true },
+];
+
+/** A back end's kernels differ by the rows in a step, and by the rows that an expert gets. */
+const ROW_COUNTS = [1, 2, 7, 9, 40, 100, 250, 450];
+
+function cases(): ExpertsCase[] {
+  const small = FORMATS.flatMap((format, f) =>
+    ROW_COUNTS.map((rows, r) => ({ rows, ...format, ...LAYERS[(f + r) % LAYERS.length] })),
+  );
+  const qwen = { ...ROUTERS["Qwen3-MoE"], hidden: 2048, width: 768, residual: true, routedCount: 24 };
+  const next = { ...ROUTERS["Qwen3-Next"], hidden: 64, width: 64, shared: "gated", weights: "block" } as const;
+  const deepSeek = {
+    ...GROUPED,
+    hidden: 7168,
+    width: 2048,
+    shared: "plain",
+    weights: "block",
+    routedCount: 4,
+  } as const;
+  return [
+    ...small,
+    ...[1, 4].map((rows) => ({ rows, ...qwen, weights: "block" as const })),
+    ...[200, 1100].map((rows) => ({ rows, ...qwen, weights: "block" as const, quantize: true, favoured: 1 })),
+    { rows: 8, ...next, chosen: 16 },
+    { rows: 300, ...next, quantize: true },
+    { rows: 8, ...deepSeek },
+    { rows: 600, ...deepSeek, quantize: true },
+    { rows: 1100, ...LAYERS[0], weights: "bf16", favoured: 1 },
+    { rows: 2, ...LAYERS[0], weights: "bf16", deadRows: 254 },
+  ];
+}
+
+function needsOf(spec: ExpertsCase): Needs {
+  const cpu = spec.input === "f32";
+  return { cpu, cuda: !cpu && (spec.hidden >= 2048 || spec.rows > 100), fp8Activations: spec.quantize };
+}
+
+const prepare = rememberLast((spec: ExpertsCase) => {
+  const data = expertsData(spec);
+  return { data, expected: expertsReference(spec, data) };
+});
+
+export function defineExpertsCases(define: DefineCase) {
+  describe("experts", () => {
+    for (const spec of cases()) {
+      define(describeCase(spec), needsOf(spec), (bed, capture) => {
+        const { data, expected } = prepare(spec);
+        const op = placeExperts(bed, spec, data);
+        bed.run([op], decodeStep(spec.rows), capture);
+        expectRows(bed, op.output, spec.rows, (row) => expected[row]);
+      });
+    }
+
+    for (const [rows, quantize] of [[1], [5], [24], [24, true], [450, true]] as const) {
+      const spec: ExpertsCase = { rows, ...FEW, hidden: 1024, width: 256, weights: "block", quantize };
+      define(`waits for the op before it: ${describeCase(spec)}`, needsOf(spec), (bed, capture) => {
+        const data = expertsData(spec);
+        const first = placeExperts(bed, spec, data);
+        const second = { ...first, input: first.output, output: first.input, routing: { ...first.routing, chosen: 3 } };
+        const chain = [first, second, first, second, first];
+        for (const op of chain) bed.run([op], decodeStep(rows), capture);
+        const oneByOne = readRows(bed, first.output);
+        expect(oneByOne[0].every(Number.isFinite)).toBe(true);
+        bed.write(first.input, data.gateUp.data.input);
+        bed.write(first.output);
+        bed.run(chain, decodeStep(rows), capture);
+        expectRows(bed, first.output, rows, (row) => ({ values: oneByOne[row] }));
+      });
+    }
+
+    for (const format of [FORMATS[0], { weights: "block", quantize: true } as const]) {
+      const spec: ExpertsCase = { rows: 400, ...LAYERS[1], ...format };
+      const name = `gives a row the same bits in any step of more than 8 rows: ${describeCase(spec)}`;
+      define(name, { fp8Activations: spec.quantize, direct: true }, (bed) => {
+        const op = placeExperts(bed, spec, expertsData(spec));
+        bed.run([op], decodeStep(spec.rows));
+        const together = readRows(bed, op.output);
+        for (const rows of [9, 70]) {
+          bed.write(op.output);
+          bed.run([op], decodeStep(rows));
+          expectRows(bed, op.output, rows, (row) => ({ values: together[row] }));
+        }
+      });
+    }
+  });
+}
