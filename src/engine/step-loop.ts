@@ -1,4 +1,5 @@
 import { RESULT_WORDS } from "../program/step-layout.js";
+import { type WeightTraffic, weightBytesRead } from "../program/weight-traffic.js";
 import type { GenerationRequest, StepReport } from "./api.js";
 import type { Batch } from "./batch.js";
 import { MaskChannel, type MaskMemory } from "./mask-channel.js";
@@ -28,7 +29,7 @@ export interface StepDevice {
 export interface StepLoopOptions extends SchedulerOptions {
   /** 2 keeps a device busy while the host works. 1 suits a device whose `run` returns when the step is done. */
   stepsInFlight: number;
-  weightBytes: number;
+  weightTraffic: WeightTraffic;
   blockBytes: number;
 }
 
@@ -112,7 +113,8 @@ export class StepLoop {
     const hostGapSeconds = Math.max(0, process.uptime() - countedUntil - deviceSeconds);
     this.countedUntil = countedUntil + hostGapSeconds + deviceSeconds;
     this.scheduler.complete(batch, this.results, stepMs);
-    const bytesRead = this.options.weightBytes + batch.blocksRead * this.options.blockBytes;
+    const bytesRead =
+      weightBytesRead(this.options.weightTraffic, batch.tokens) + batch.blocksRead * this.options.blockBytes;
     this.report({ tokens: batch.tokens, deviceSeconds, hostGapSeconds, bytesRead });
   }
 

@@ -2,6 +2,7 @@
 
 import type { Range } from "../checkpoint/range.js";
 import type { StepLimits } from "../program/step-layout.js";
+import type { WeightTraffic } from "../program/weight-traffic.js";
 
 export interface ModelSource {
   /** Holds config.json, and the weights unless they are dummies. Absent for a catalogue model with dummy weights. */
@@ -53,8 +54,7 @@ export interface Footprint {
   readonly blockBytes: number;
   /** What one slot of recurrent state costs on this rank, over all layers; 0 for a model that has none. */
   readonly stateBytes: number;
-  /** The weights that every step reads on this rank. */
-  readonly weightBytes: number;
+  readonly weightTraffic: WeightTraffic;
 }
 
 /** One rank's shard, with its weights and working memory on the device. */

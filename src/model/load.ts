@@ -51,7 +51,7 @@ async function buildModel<T>(
       positionBytes: programs.positionBytes,
       blockBytes: shard.cache.pool.entryBytes,
       stateBytes: shard.states.entryBytes,
-      weightBytes: programs.weightBytes,
+      weightTraffic: programs.weightTraffic,
     };
     return await use({ shard, programs, footprint, notes: listNotes(plan, format, shard) });
   } finally {

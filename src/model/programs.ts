@@ -5,18 +5,13 @@ import { listProgramShapes, type ProgramShape, pickProgram } from "../program/bu
 import { type BufferId, DTYPE_BYTES, type Op } from "../program/ops.js";
 import { planArena } from "../program/planner.js";
 import { Recorder } from "../program/recorder.js";
-import { denseTensor, matrixBytes, tensorBytes } from "../program/tensors.js";
+import { denseTensor } from "../program/tensors.js";
+import { type WeightTraffic, weightTrafficOf } from "../program/weight-traffic.js";
 import type { ModelPlan, StepRunner } from "./api.js";
-
-function weightBytesOf(op: Op): number {
-  if (op.op === "latentAttention") return matrixBytes(op.expansion);
-  if (op.op !== "linear") return 0;
-  return matrixBytes(op.weight) + (op.scales ? tensorBytes(op.scales.values) : 0);
-}
 
 /** One rank's programs, recorded once, and the working memory that they share. */
 export class Programs {
-  readonly weightBytes: number;
+  readonly weightTraffic: WeightTraffic;
   readonly positionBytes: number;
   /** The recordings point at this object, which gets its memory once the context is known. */
   private readonly history = denseTensor(0, "i32", 1, 1);
@@ -36,7 +31,7 @@ export class Programs {
       decoder.forward(recorder);
       return recorder.finish();
     });
-    this.weightBytes = this.recordings[0].reduce((sum, op) => sum + weightBytesOf(op), 0);
+    this.weightTraffic = weightTrafficOf(this.recordings[0]);
     const keepsHistory = this.recordings[0].some((op) => "history" in op);
     this.positionBytes = keepsHistory ? plan.limits.sequences * DTYPE_BYTES.i32 : 0;
 

@@ -4,6 +4,7 @@ import type { Logger } from "pino";
 import type { RankInfo } from "../engine/api.js";
 import type { ModelPlan } from "../model/api.js";
 import { fingerprintWeights } from "../model/fingerprint.js";
+import { weightBytesRead } from "../program/weight-traffic.js";
 import { formatBytes, startProgress } from "../progress.js";
 import { type CacheSize, findRoom, sizeCaches } from "./cache-size.js";
 import { formGroups } from "./groups.js";
@@ -81,7 +82,7 @@ export async function launch(ranks: RankGroup, options: EngineOptions, nodes?: N
   const reports = await loading;
   membership.joined?.();
   const { traits } = reports[0];
-  const weightBytes = reports.reduce((sum, report) => sum + report.weightBytes, 0);
+  const weightBytes = reports.reduce((sum, report) => sum + weightBytesRead(report.weightTraffic, 1), 0);
   logger.info(
     {
       checkpoint: model.summary.format,
@@ -89,7 +90,7 @@ export async function launch(ranks: RankGroup, options: EngineOptions, nodes?: N
       kernels: traits.kernels,
       threads: kind === "cpu" ? threads : undefined,
     },
-    `Loaded ${model.summary.architecture} on ${traits.name}, reading ${formatBytes(weightBytes)} of weights a step`,
+    `Loaded ${model.summary.architecture} on ${traits.name}, reading ${formatBytes(weightBytes)} of weights for one token`,
   );
   // Tensor ranks each draw the token, so their arithmetic must be the same.
   requireAgreement(await share({ kernels: traits.kernels }));

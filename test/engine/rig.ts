@@ -48,7 +48,15 @@ export function createRig(settings: RigOptions = {}) {
   const { stateCount = 0, stages } = settings;
   const drafts = settings.drafts && { most: 4, adaptive: false, recurrent: false, freeRows: 64, ...settings.drafts };
   const caches = { blockSize, blockCount, stateCount, prefixCaching };
-  const options = { limits, ...caches, stages, drafts, stepsInFlight, weightBytes: 1000, blockBytes: 10 };
+  const options = {
+    limits,
+    ...caches,
+    stages,
+    drafts,
+    stepsInFlight,
+    weightTraffic: { fixedBytes: 1000, routedBytes: 0, chosenShare: 0 },
+    blockBytes: 10,
+  };
   const device = new FakeDevice(options, maxModelLength);
   const commands: Command[] = [];
   const reports: StepReport[] = [];

@@ -123,9 +123,9 @@ describe("memory", () => {
     const { device, model, progress } = await compile("bf16", {}, GPU_TRAITS, { rank: 1, size: 2 });
     const tableBytes = (128256 / 2) * 4096 * 2;
     const layerBytes = ((6144 + 4096 + 3 * 14336) / 2) * 4096 * 2;
-    expect(model.weightBytes).toBe(2 * layerBytes + tableBytes);
+    expect(model.weightTraffic.fixedBytes).toBe(2 * layerBytes + tableBytes);
     const uploaded = device.uploadBytes.reduce((sum, bytes) => sum + bytes);
-    expect(uploaded / (model.weightBytes + tableBytes)).toBeCloseTo(1, 3);
+    expect(uploaded / (model.weightTraffic.fixedBytes + tableBytes)).toBeCloseTo(1, 3);
     expect(Math.max(...device.uploadBytes)).toBeLessThanOrEqual(16 * 2 ** 20);
     expect(progress).toEqual(progress.toSorted((a, b) => a - b));
     expect(progress.at(-1)).toBe(1);
