@@ -29,6 +29,10 @@ export class Checkpoint {
     return this.tensors.has(name);
   }
 
+  list(): StoredTensor<string>[] {
+    return [...this.tensors.values()];
+  }
+
   /** Does not count as a use. */
   peek(name: string): StoredTensor<string> | undefined {
     return this.tensors.get(name);

@@ -6,7 +6,7 @@ import { type ByteSource, elementCount, STORED_BYTES, type StoredTensor, type St
 
 /** The format's own limit. The largest real headers are a few megabytes. */
 export const MAX_HEADER_BYTES = 100_000_000;
-const LENGTH_BYTES = 8;
+export const LENGTH_BYTES = 8;
 
 const readAsync = promisify(read);
 
@@ -90,7 +90,7 @@ export class SafetensorsFile implements ByteSource {
     if (dataStart + end > fileBytes) {
       throw this.error(`is cut off: it has ${fileBytes} bytes, but ${name} ends at byte ${dataStart + end}`);
     }
-    return { name, dtype, shape, source: this, position: dataStart + start };
+    return { name, dtype, shape, source: this, position: dataStart + start, bytes: end - start };
   }
 
   private error(problem: string): UserError {

@@ -20,6 +20,8 @@ export interface StoredTensor<Type extends string = StoredType> {
   source: ByteSource;
   /** Of the first byte, in the source. */
   position: number;
+  /** For a tensor of a file, whose type may be one that Octavo does not know. */
+  bytes?: number;
 }
 
 export function elementCount(shape: readonly number[]): number {

@@ -3,6 +3,7 @@ import { Command } from "commander";
 import { UserError } from "../errors.js";
 import { benchCommand } from "./bench.js";
 import { inspectCommand } from "./inspect-flags.js";
+import { quantizeCommand } from "./quantize.js";
 import { normalizeServeArguments, serveCommand } from "./serve-flags.js";
 import { VERSION } from "./version.js";
 
@@ -13,6 +14,7 @@ const program = new Command("octavo")
   .enablePositionalOptions()
   .addCommand(serveCommand(async (flags) => (await import("./serve.js")).serve(flags)))
   .addCommand(inspectCommand())
+  .addCommand(quantizeCommand())
   .addCommand(benchCommand());
 
 const words = process.argv.slice(2);

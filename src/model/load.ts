@@ -23,7 +23,7 @@ function listNotes(plan: ModelPlan, format: Format, shard: Shard): string[] {
 }
 
 /** Allocates one rank's shard and records its programs, but moves no matrix. The checkpoint closes after `use`. */
-async function buildModel<T>(
+export async function buildModel<T>(
   device: NativeDevice,
   plan: ModelPlan,
   [group, stage]: [RankGroup, RankGroup],

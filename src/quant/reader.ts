@@ -16,6 +16,9 @@ export class ModuleReader {
   /** Things that the operator should see in the log. */
   readonly notes = new Set<string>();
 
+  /** The unquantised linears so far, by module, and the stacks of them, by tensor: what `octavo quantize` converts. */
+  readonly plainLinears = new Map<string, StoredLinear | StoredLinear[]>();
+
   constructor(
     readonly checkpoint: Checkpoint,
     private readonly format: Format,
@@ -49,7 +52,10 @@ export class ModuleReader {
   linear(module: string, shape: LinearShape, hasBias: boolean): StoredLinear {
     if (this.format.quantized) this.format.encodings[0].suggest(this.checkpoint, module, shape);
     else this.suggestPlain(module, shape);
-    return { ...this.read(module, shape), bias: hasBias ? this.bias(module, shape.rows) : undefined };
+    const source = this.read(module, shape);
+    if (source.weight === this.checkpoint.peek(`${module}.weight`) && !source.scales)
+      this.plainLinears.set(module, source);
+    return { ...source, bias: hasBias ? this.bias(module, shape.rows) : undefined };
   }
 
   /** The unquantised linears in a tensor of [count, rows, columns]. */
@@ -57,10 +63,12 @@ export class ModuleReader {
     const each = storedShape(shape);
     const stack = this.checkpoint.take(name, FLOAT_TYPES, [count, ...each]);
     const bytes = shape.rows * shape.columns * STORED_BYTES[stack.dtype];
-    return Array.from({ length: count }, (_, index) => ({
+    const sources = Array.from({ length: count }, (_, index) => ({
       ...shape,
       weight: { ...stack, shape: each, position: stack.position + index * bytes },
     }));
+    this.plainLinears.set(name, sources);
+    return sources;
   }
 
   private read(module: string, shape: LinearShape): StoredLinear {
@@ -79,7 +87,8 @@ export class ModuleReader {
   }
 
   private widened(source: StoredLinear): StoredLinear {
-    const kind = `${source.compression ? "2:4 sparse " : ""}${source.scales ? `FP8 ${describeTile(source.scales.tile)}` : source.weight.dtype}`;
+    const values = source.scales ? `FP8 ${describeTile(source.scales.tile)}` : source.weight.dtype;
+    const kind = source.compression ? `2:4 sparse ${values}` : values;
     this.notes.add(`There are no kernels for ${kind}: those weights take the memory and time of unquantised ones`);
     return dequantized(source);
   }

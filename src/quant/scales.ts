@@ -22,9 +22,9 @@ export function tensorScale(scale: number): Scales {
   return { tile: TILES.tensor, values: Float32Array.of(scale) };
 }
 
-export function transpose(values: Float32Array, rows: number): Float32Array {
+export function transpose<Values extends Float32Array | Uint8Array>(values: Values, rows: number): Values {
   const columns = values.length / rows;
-  const result = new Float32Array(values.length);
+  const result = values.slice() as Values;
   for (let row = 0; row < rows; row++) {
     for (let column = 0; column < columns; column++) result[column * rows + row] = values[row * columns + column];
   }
