@@ -1,21 +1,21 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import type { Logger } from "pino";
-import { INDEX_FILE, SINGLE_FILE } from "../checkpoint/folder.js";
+import { INDEX_FILE, listWeightFiles, SINGLE_FILE } from "../checkpoint/folder.js";
 import { resolveModelFolder } from "../checkpoint/hub/resolve.js";
 import { findInCatalogue } from "../model/catalogue.js";
 import { readModelSource } from "../model/source.js";
 import { summarizeModel } from "../model/summary.js";
 import { loadAddon } from "../program/addon.js";
-import { estimateStart } from "../ranks/estimate.js";
 import { totalMemoryBytes } from "../ranks/host.js";
 import { placeRanks } from "../ranks/placement.js";
 import type { Model } from "../ranks/settings.js";
 import { engineSettings } from "./engine-flags.js";
 import type { ServeFlags } from "./serve-flags.js";
 
-export function holdsWeights(folder: string): boolean {
-  return [SINGLE_FILE, INDEX_FILE].some((name) => existsSync(join(folder, name)));
+export async function holdsWeights(folder: string): Promise<boolean> {
+  if (![SINGLE_FILE, INDEX_FILE].some((name) => existsSync(join(folder, name)))) return false;
+  return (await listWeightFiles(folder)).every((name) => existsSync(join(folder, name)));
 }
 
 async function readModel(flags: ServeFlags, dummy: boolean, folder?: string): Promise<Model> {
@@ -27,7 +27,8 @@ async function readModel(flags: ServeFlags, dummy: boolean, folder?: string): Pr
 /** Takes all the memory to be free and the runtime to need none, so that it refuses nothing that could start. */
 async function refuseHopelessDownload(flags: ServeFlags, folder: string): Promise<void> {
   const model = await readModel(flags, true, folder);
-  if (holdsWeights(folder)) return;
+  if (await holdsWeights(folder)) return;
+  const { estimateStart } = await import("../ranks/estimate.js");
   const settings = engineSettings(flags);
   const placement = await placeRanks(settings, async () => loadAddon().probeCuda());
   const machine = { placement, hostBytes: totalMemoryBytes(), runtimeBytes: 0 };

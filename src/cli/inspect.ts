@@ -57,7 +57,7 @@ export async function inspect(flags: InspectFlags): Promise<void> {
   const { topology } = settings;
   const { source, summary } = await findModel(flags, logger, true);
   // Stored headers say which modules are quantised. Without them, all that the config's format covers are taken to be.
-  source.dummy = flags.loadFormat === "dummy" || source.folder === undefined || !holdsWeights(source.folder);
+  source.dummy = flags.loadFormat === "dummy" || source.folder === undefined || !(await holdsWeights(source.folder));
 
   const placement = await placeRanks(settings, async (): Promise<CudaProbe> => {
     const count = Math.max(settings.ranks, ...(flags.deviceIds ?? []).map((index) => index + 1));

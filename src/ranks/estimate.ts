@@ -1,14 +1,16 @@
+import { Piscina } from "piscina";
 import { UserError } from "../errors.js";
 import type { Footprint, ModelPlan } from "../model/api.js";
-import { measureModel } from "../model/load.js";
 import { formatBytes } from "../progress.js";
 import { type CacheSize, findRoom, type Room, sizeCaches } from "./cache-size.js";
+import { availableCores } from "./host.js";
+import type { MeasureTask } from "./measure-worker.js";
 import type { Placement } from "./placement.js";
 import { type EngineSettings, type Model, planModel } from "./settings.js";
-import { placeOfRank, ranksOfNode } from "./topology.js";
+import { placeOfRank, ranksOfNode, type Topology } from "./topology.js";
 
-/** The largest step needs the most memory with 16-bit activations, which every device can run. */
-const TRAITS = { name: "", kernels: "", fp8Activations: false, wideActivationRows: 0, graphs: false };
+/** Each holds the description of a whole checkpoint. */
+const MOST_THREADS = 8;
 
 export interface Machine {
   placement: Placement;
@@ -55,6 +57,18 @@ function estimateRoom(settings: EngineSettings, machine: Machine, plan: ModelPla
   return findRoom(settings, placement, plan, memories, memories[0].memoryAfter.freeBytes);
 }
 
+async function measureRanks(plan: ModelPlan, topology: Topology, ranks: number[]): Promise<Map<number, Footprint>> {
+  const filename = new URL("../../dist/ranks/measure-worker.js", import.meta.url).href;
+  const threads = Math.min(ranks.length, availableCores(), MOST_THREADS);
+  const pool = new Piscina<MeasureTask, Footprint | string>({ filename, minThreads: threads, maxThreads: threads });
+  const measure = async (rank: number): Promise<[number, Footprint]> => {
+    const outcome = await pool.run({ plan, ...placeOfRank(topology, rank) });
+    if (typeof outcome === "string") throw new UserError(outcome);
+    return [rank, outcome];
+  };
+  return new Map(await Promise.all(ranks.map(measure)).finally(() => pool.destroy()));
+}
+
 /** Goes through the start on the given nodes, each taken to be like `machine`, with no device and no weights. */
 export async function estimateStart(
   settings: EngineSettings,
@@ -63,12 +77,8 @@ export async function estimateStart(
   nodes: readonly number[],
 ): Promise<Estimate> {
   const plan = planModel(settings, model, machine.placement);
-  const footprints = new Map<number, Footprint>();
   const ranksByNode = nodes.map((node) => ranksOfNode(settings.topology, node));
-  for (const rank of ranksByNode.flat()) {
-    const { tensor, pipeline } = placeOfRank(settings.topology, rank);
-    footprints.set(rank, await measureModel(TRAITS, plan, tensor, pipeline));
-  }
+  const footprints = await measureRanks(plan, settings.topology, ranksByNode.flat());
   const roomOf = (ranks: number[]): Room[] =>
     estimateRoom(
       settings,
