@@ -18,6 +18,18 @@ export interface Architecture {
 export const LAYER_LIMIT = { most: 1024 };
 export const HEAD_LIMIT = { most: 1024 };
 
+const LAYER_TYPES = ["linear_attention", "full_attention"];
+
+/** For a hybrid: whether each layer is recurrent. `byDefault` serves a config that has no `layer_types`. */
+export function readRecurrentLayers(config: Config, count: number, byDefault: (layer: number) => boolean): boolean[] {
+  if (!config.has("layer_types")) return Array.from({ length: count }, (_, layer) => byDefault(layer));
+  const types = config.list("layer_types").slice(0, count);
+  if (types.length === count && types.every((type) => LAYER_TYPES.includes(type as string))) {
+    return types.map((type) => type === LAYER_TYPES[0]);
+  }
+  throw config.error("layer_types", `must say ${LAYER_TYPES.join(" or ")} for each of ${count} layers`);
+}
+
 /** Norms and heads span whole rows, which rules out padding them to the kernels' multiple. */
 export function checkWidth(config: Config, key: string, width: number, what = "a width"): number {
   if (width % ROW_GROUP === 0) return width;

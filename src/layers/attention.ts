@@ -1,26 +1,19 @@
-import { lengthOf, type Range, span } from "../checkpoint/range.js";
+import { lengthOf, span } from "../checkpoint/range.js";
 import type { AttentionOp, Norm, Tensor } from "../program/ops.js";
-import type { AttentionArguments, Recorder } from "../program/recorder.js";
+import type { Recorder } from "../program/recorder.js";
 import { readKvScales, UNIT_KV_SCALES } from "../quant/kv-scales.js";
-import { leadingZeros, type Piece } from "../quant/layout.js";
 import type { StoredLinear } from "../quant/reader.js";
 import type { Block } from "./decoder.js";
-import { ColumnParallelLinear, RowParallelLinear } from "./linear.js";
+import { type HeadRows, headPieces, listHeads } from "./head-rows.js";
+import { ColumnParallelLinear } from "./linear.js";
 import { splitHeads } from "./partition.js";
+import { OutputProjection } from "./projections.js";
 import type { Shard } from "./shard.js";
 
 export interface HeadShape {
   heads: number;
   kvHeads: number;
   headSize: number;
-}
-
-/** Where the heads of one kind are stored: head h starts at row `firstRow + h · pitch`. */
-export interface HeadRows {
-  source: StoredLinear;
-  firstRow?: number;
-  /** By default, the head size. */
-  pitch?: number;
 }
 
 export type QueryKeyValue = readonly [HeadRows, HeadRows, HeadRows];
@@ -42,42 +35,26 @@ export interface AttentionSpec
   output: StoredLinear;
 }
 
-function headPieces(rows: HeadRows, heads: Range, headSize: number, targetHead: number): Piece[] {
-  const { source, firstRow = 0, pitch = headSize } = rows;
-  const run = pitch === headSize ? lengthOf(heads) : 1;
-  return Array.from({ length: lengthOf(heads) / run }, (_, index) => ({
-    source,
-    rows: span(firstRow + (heads.start + index) * pitch, run * headSize),
-    targetRow: (targetHead + index) * headSize,
-  }));
-}
-
 /** Causal self-attention, split by heads. */
 export class Attention implements Block {
   private readonly norm: Norm;
   private readonly qkv: ColumnParallelLinear;
-  private readonly output: RowParallelLinear;
-  private readonly op: Omit<AttentionArguments, "qkv">;
-  /** Where the heads go when the output projection needs zeros in front of them. */
-  private readonly paddedHeads?: Tensor;
-
+  private readonly op: Omit<AttentionOp, "qkv" | "output">;
+  private readonly output: OutputProjection;
   constructor(shard: Shard, { name, norm, qkv: [query, key, value], gate, output, ...spec }: AttentionSpec) {
     const { headSize } = spec;
     const { queries, keys, ...grouping } = splitHeads(spec.heads, spec.kvHeads, shard.group);
     const [heads, kvHeads] = [lengthOf(queries), lengthOf(keys)];
-    const pieces = [
-      ...headPieces(query, queries, headSize, 0),
-      ...headPieces(key, keys, headSize, heads),
-      ...headPieces(value, keys, headSize, heads + kvHeads),
-      ...(gate ? headPieces(gate, queries, headSize, heads + 2 * kvHeads) : []),
-    ];
+    const held = [[query, queries], [key, keys], [value, keys], ...(gate ? [[gate, queries] as const] : [])] as const;
+    let rows = 0;
+    const pieces = held.flatMap(([stored, range]) => {
+      const targetRow = rows;
+      rows += lengthOf(range) * headSize;
+      return headPieces(stored, listHeads(range), headSize, targetRow);
+    });
     this.norm = norm;
-    this.qkv = new ColumnParallelLinear(shard, { rows: ((gate ? 2 : 1) * heads + 2 * kvHeads) * headSize, pieces });
-
-    const columns = span(queries.start * headSize, heads * headSize);
-    const zeros = leadingZeros(output, columns);
-    this.output = new RowParallelLinear(shard, output, columns);
-    this.paddedHeads = zeros > 0 ? shard.zeroedActivations(zeros + lengthOf(columns)) : undefined;
+    this.qkv = new ColumnParallelLinear(shard, { rows, pieces });
+    this.output = new OutputProjection(shard, output, span(queries.start * headSize, heads * headSize));
 
     const { pool, dtype, blockSize } = shard.cache;
     const cache = pool.reserve(dtype, 2 * kvHeads * headSize * blockSize);
@@ -85,6 +62,7 @@ export class Attention implements Block {
     shard.cache.scales.push(scales);
     const { keyScale, valueScale } = scales;
     this.op = {
+      op: "attention",
       ...spec,
       gated: gate !== undefined,
       heads,
@@ -100,7 +78,6 @@ export class Attention implements Block {
   /** hidden + gain · attention(norm(hidden)). */
   forward(recorder: Recorder, hidden: Tensor, gain: number): Tensor {
     const qkv = this.qkv.forward(recorder, hidden, this.norm);
-    const heads = recorder.attention({ ...this.op, qkv }, this.paddedHeads);
-    return this.output.forward(recorder, heads, hidden, gain);
+    return this.output.forward(recorder, (output) => recorder.add({ ...this.op, qkv, output }), hidden, gain);
   }
 }

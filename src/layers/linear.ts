@@ -2,7 +2,7 @@ import { type Range, span } from "../checkpoint/range.js";
 import type { Activation, Norm, Tensor } from "../program/ops.js";
 import type { Recorder } from "../program/recorder.js";
 import type { LinearWeights } from "../quant/device-weights.js";
-import { gatherBias, type MatrixLayout } from "../quant/layout.js";
+import { gatherBias, type MatrixLayout, wholePiece } from "../quant/layout.js";
 import type { StoredLinear } from "../quant/reader.js";
 import type { RankGroup, Shard } from "./shard.js";
 
@@ -24,7 +24,7 @@ export class ColumnParallelLinear {
     this.gated = layout.interleaved;
   }
 
-  forward(recorder: Recorder, input: Tensor, norm: Norm, activation?: Activation): Tensor {
+  forward(recorder: Recorder, input: Tensor, norm?: Norm, activation?: Activation): Tensor {
     return recorder.linear({ input, norm, ...this.weights, bias: this.bias, activation, gated: this.gated });
   }
 }
@@ -39,7 +39,7 @@ export class RowParallelLinear {
   private readonly bias?: Tensor;
 
   constructor(shard: Shard, source: StoredLinear, columns: Range) {
-    const layout = { rows: source.rows, pieces: [{ source, rows: span(0, source.rows), targetRow: 0 }], columns };
+    const layout = { rows: source.rows, pieces: [wholePiece(source)], columns };
     this.group = shard.group;
     this.weights = shard.weights.linear(layout);
     this.bias = this.group.rank === 0 ? loadBias(shard, layout) : undefined;

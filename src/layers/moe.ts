@@ -10,7 +10,7 @@ import {
 import type { Recorder } from "../program/recorder.js";
 import { roundUp, sliceColumns } from "../program/tensors.js";
 import { type LinearWeights, storedAlike } from "../quant/device-weights.js";
-import { leadingZeros, type Piece } from "../quant/layout.js";
+import { leadingZeros, wholePiece } from "../quant/layout.js";
 import type { StoredLinear } from "../quant/reader.js";
 import type { Block } from "./decoder.js";
 import { channelPieces } from "./mlp.js";
@@ -32,10 +32,6 @@ export interface MoeSpec extends ExpertShape {
 
 /** Experts that run as one op. */
 type Bank = Pick<ExpertsOp, "firstExpert" | "routedCount" | "shared" | "gateUp" | "down">;
-
-function wholePiece(source: StoredLinear, targetRow: number): Piece {
-  return { source, rows: span(0, source.rows), targetRow };
-}
 
 function stackExperts(shard: Shard, experts: readonly StoredExpert[], channels: Range): Pick<Bank, "gateUp" | "down"> {
   const hidden = experts[0].down.rows;

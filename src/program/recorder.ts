@@ -1,13 +1,11 @@
 import type { ProgramShape } from "./buckets.js";
 import { fuseStaticQuantization } from "./fuse-quantization.js";
-import type { AttentionOp, DType, EmbedOp, LinearOp, Op, Tensor } from "./ops.js";
+import type { DType, EmbedOp, LinearOp, Op, Tensor } from "./ops.js";
 import { MATRIX_ROW_MULTIPLE } from "./ops.js";
 import { denseTensor, roundUp, sliceColumns } from "./tensors.js";
 
 export type LinearArguments = Omit<LinearOp, "op" | "extent" | "output" | "outputScale" | "gated" | "gain"> &
   Partial<Pick<LinearOp, "extent" | "gated" | "gain">>;
-
-export type AttentionArguments = Omit<AttentionOp, "op" | "output" | "outputScale">;
 
 /**
  * Collects the ops of one forward pass. Every activation is padded to a multiple of 16 columns, as matrices pad their
@@ -39,16 +37,6 @@ export class Recorder {
     this.ops.push({ op: "linear", ...op, extent, gated, gain, input, quantize, output });
     return output;
   }
-
-  /** With `into`, the heads land in its last columns, and the result is the whole of it. */
-  attention(op: AttentionArguments, into?: Tensor): Tensor {
-    const columns = op.heads * op.headSize;
-    const result = into ? { ...into, rows: this.shape.tokens } : this.activation(this.shape.tokens, columns);
-    const output = sliceColumns(result, into ? into.columns - columns : 0, columns);
-    this.ops.push({ op: "attention", ...op, output });
-    return result;
-  }
-
   selectOutputs(input: Tensor): Tensor {
     const output = this.activation(this.shape.outputs, input.columns);
     this.ops.push({ op: "selectOutputs", input, output });

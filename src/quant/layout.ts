@@ -1,4 +1,4 @@
-import { lengthOf, type Range } from "../checkpoint/range.js";
+import { lengthOf, type Range, span } from "../checkpoint/range.js";
 import { UserError } from "../errors.js";
 import { MATRIX_ROW_MULTIPLE, ROW_GROUP, SCALE_COLUMNS, type WeightScales } from "../program/ops.js";
 import { roundUp } from "../program/tensors.js";
@@ -10,6 +10,10 @@ export interface Piece {
   rows: Range;
   /** A multiple of ROW_GROUP. */
   targetRow: number;
+}
+
+export function wholePiece(source: StoredLinear, targetRow = 0): Piece {
+  return { source, rows: span(0, source.rows), targetRow };
 }
 
 /** How one rank's matrix is put together from the checkpoint. Whatever no piece covers is zero. */

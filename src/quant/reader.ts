@@ -28,11 +28,6 @@ export class ModuleReader {
   has(module: string): boolean {
     return WEIGHT_NAMES.some((name) => this.checkpoint.has(`${module}.${name}`));
   }
-
-  normWeight(module: string, length: number): Float32Array {
-    return this.vector(`${module}.weight`, length, 1);
-  }
-
   bias(module: string, length: number): Float32Array {
     return this.vector(`${module}.bias`, length, 0);
   }
@@ -97,9 +92,10 @@ export class ModuleReader {
     return { ...shape, weight: this.checkpoint.take(`${module}.weight`, FLOAT_TYPES, storedShape(shape)) };
   }
 
-  vector(name: string, length: number, dummyMean: number): Float32Array {
-    this.checkpoint.suggest(name, { dtype: "F32", shape: [length], mean: dummyMean, deviation: 0.05 });
-    return readFloats(this.checkpoint.take(name, FLOAT_TYPES, [length]));
+  vector(name: string, size: number | readonly number[], dummyMean: number): Float32Array {
+    const shape = [size].flat();
+    this.checkpoint.suggest(name, { dtype: "F32", shape, mean: dummyMean, deviation: 0.05 });
+    return readFloats(this.checkpoint.take(name, FLOAT_TYPES, shape));
   }
 
   private suggestPlain(module: string, shape: LinearShape): void {

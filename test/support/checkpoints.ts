@@ -189,6 +189,19 @@ async function writeWeights(folder: string, tensors: Map<string, TestTensor>, fi
   await writeFile(join(folder, "model.safetensors.index.json"), JSON.stringify({ weight_map: weightMap }));
 }
 
+export async function writeCheckpointFiles(
+  folder: string,
+  config: TestConfig,
+  tensors: Map<string, TestTensor>,
+  files = 1,
+) {
+  await mkdir(folder, { recursive: true });
+  await writeWeights(folder, tensors, files);
+  for (const [file, content] of Object.entries({ "config.json": config, ...tokenizerFiles() })) {
+    await writeFile(join(folder, file), JSON.stringify(content, null, 2));
+  }
+}
+
 /** Two layers of width 256 with four heads, 1,024 positions and a 259-token vocabulary, unless `config` differs. */
 export async function writeTestCheckpoint(folder: string, options: TestCheckpointOptions): Promise<TestCheckpoint> {
   const { architecture, seed = 0, fused = false, files = 1 } = options;
@@ -225,12 +238,7 @@ export async function writeTestCheckpoint(folder: string, options: TestCheckpoin
     exact.set(`${name}.weight`, { shape, values: encoded.exact });
   }
   options.edit?.(tensors);
-
-  await mkdir(folder, { recursive: true });
-  await writeWeights(folder, tensors, files);
-  for (const [file, content] of Object.entries({ "config.json": config, ...tokenizerFiles() })) {
-    await writeFile(join(folder, file), JSON.stringify(content, null, 2));
-  }
+  await writeCheckpointFiles(folder, config, tensors, files);
   return { folder, config, exact };
 }
 

@@ -13,7 +13,16 @@ const BLOCKS = [5, 2, 7, 0, 3, 6, 1, 4];
 function scoringStep(tokens: number[], start: number, end: number) {
   const outputs = Array.from({ length: end - start }, (_, row) => ({ row, draws: false, topCount: 0 }));
   return buildStep([
-    { rows: end - start, position: start, blocks: BLOCKS, newTokens: tokens, newTokenPosition: 0, outputs },
+    {
+      rows: end - start,
+      position: start,
+      blocks: BLOCKS,
+      state: start > 0 ? 0 : undefined,
+      savedStates: [0],
+      newTokens: tokens,
+      newTokenPosition: 0,
+      outputs,
+    },
   ]);
 }
 
