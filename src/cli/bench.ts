@@ -1,6 +1,6 @@
 import { Command, InvalidArgumentError, Option } from "commander";
 import type { SweepOptions } from "../bench/serve/run.js";
-import { integerFrom, jsonObject } from "./values.js";
+import { integerFrom, jsonObject, numberWhere } from "./values.js";
 
 const count = integerFrom(1);
 
@@ -45,12 +45,38 @@ function pattern(value: string): RegExp {
   }
 }
 
-function kernelsCommand(): Command {
-  return new Command("kernels")
-    .description("time single ops at real models' shapes, against the device's ceilings")
+function deviceCommand(name: string, description: string): Command {
+  return new Command(name)
+    .description(description)
     .addOption(new Option("--device <kind>", "where to run").choices(["auto", "cpu", "cuda"]).default("auto"))
     .option("--kernels <name>", "kernels other than the best: avx2 or portable on CPU, generic on CUDA")
-    .option("--threads <count>", "CPU threads (default: one a core)", count)
+    .option("--threads <count>", "CPU threads (default: one a core)", count);
+}
+
+function gemmCommand(): Command {
+  const size = numberWhere(
+    (value) => value > 0 && value % 16 === 0 && value <= 32_768,
+    "a multiple of 16, up to 32768",
+  );
+  const positive = numberWhere((value) => value > 0, "a number above zero");
+  return deviceCommand("gemm", "sweep matrix products in each format, against the device's peak")
+    .option("--sizes <sizes>", "square sizes, with commas (default: 128 to 32768, or to 2048 on CPU)", (value) =>
+      value.split(",").map(size),
+    )
+    .option("--filter <pattern>", 'only cases whose names match, such as "square 8192 (fp8|sparse)"', pattern)
+    .option("--seconds <count>", "how long to sustain each case", positive, 1)
+    .option(
+      "--peak <tflops>",
+      "the dense 16-bit peak (default: the datasheet's for known cards, or measured)",
+      positive,
+    )
+    .option("--json <file>", "save the figures")
+    .option("--svg <file>", "save a plot")
+    .action(async (options) => (await import("../bench/gemm/run.js")).runGemmBench(options));
+}
+
+function kernelsCommand(): Command {
+  return deviceCommand("kernels", "time single ops at real models' shapes, against the device's ceilings")
     .option("--filter <pattern>", 'only cases whose names match, such as "linear.*block rows=16$"', pattern)
     .option("--milliseconds <count>", "how long to time each case", count, 100)
     .option("--json <file>", "save the figures")
@@ -62,5 +88,6 @@ export function benchCommand(): Command {
     .description("measure a server or the kernels")
     .addCommand(serveCommand())
     .addCommand(kernelsCommand())
+    .addCommand(gemmCommand())
     .addCommand(plotCommand());
 }

@@ -37,9 +37,9 @@ test.each([
 });
 
 test("a case is held to the ceiling that binds it, which is twice as high in FP8", () => {
-  const ceilings = { gigabytesPerSecond: 100, teraflops: 10, source: "" };
-  const timing = { microseconds: 1, gigabytesPerSecond: 30, teraflops: 8, fp8: false };
+  const ceilings = { gigabytesPerSecond: 100, teraflops: 10, description: "" };
+  const timing = { microseconds: 1, gigabytesPerSecond: 30, teraflops: 8, gain: 1 };
   expect(shareOfCeiling(timing, ceilings)).toBe(0.8);
-  expect(shareOfCeiling({ ...timing, fp8: true }, ceilings)).toBe(0.4);
+  expect(shareOfCeiling({ ...timing, gain: 2 }, ceilings)).toBe(0.4);
   expect(shareOfCeiling({ ...timing, teraflops: 1 }, ceilings)).toBe(0.3);
 });

@@ -3,7 +3,7 @@ import { DTYPE_BYTES, type Op, type Tensor } from "../../program/ops.js";
 import { matrixBytes, tensorBytes } from "../../program/tensors.js";
 import { type AttentionCase, attentionData, attentionStep, placeAttention, reserveCache } from "./attention-case.js";
 import { deltaBenchmarks } from "./delta-benchmarks.js";
-import { type LinearCase, linearData, placeLinear, placeLinearWeights } from "./linear-case.js";
+import { type LinearCase, linearData, placeLinear, placeLinearWeights, tensorCoreGain } from "./linear-case.js";
 import { randomTensor } from "./random.js";
 import { placeSample, type SampleRequest, sampleData, sampleStep } from "./sample-case.js";
 import { buildStep, decodeStep } from "./step.js";
@@ -17,7 +17,8 @@ export interface Workload {
   capturable: boolean;
   bytes: number;
   flops: number;
-  fp8?: boolean;
+  /** As `tensorCoreGain` gives it. */
+  gain?: number;
 }
 
 export interface Benchmark {
@@ -30,8 +31,10 @@ const ROTATION_BYTES = 200e6;
 const MOST_COPIES = 256;
 const MOST_CAPTURED_ROWS = 256;
 
-export function copies<T>(bytes: number, make: () => T): T[] {
-  return Array.from({ length: Math.min(Math.ceil(ROTATION_BYTES / bytes), MOST_COPIES) }, make);
+export function copies<T>(bytes: number, make: (index: number) => T, most = MOST_COPIES): T[] {
+  return Array.from({ length: Math.min(Math.ceil(ROTATION_BYTES / bytes), MOST_COPIES, most) }, (_, index) =>
+    make(index),
+  );
 }
 
 export function stepOfRows(rows: number): Pick<Workload, "step" | "capturable"> {
@@ -49,7 +52,7 @@ export function linearBenchmark(name: string, spec: LinearCase): Benchmark {
       ...stepOfRows(spec.rows),
       bytes: weightBytes + tensorBytes(op.input) + tensorBytes(op.output),
       flops: 2 * spec.rows * spec.n * spec.k,
-      fp8: spec.quantize !== undefined,
+      gain: tensorCoreGain(spec, bed.device.traits()),
     };
   };
   return { name, place };
@@ -106,6 +109,9 @@ const FORMATS = {
   prequantized: { weights: "row", quantize: "static", input: "f8" },
   channel: { weights: "row", quantize: "token" },
   block: { weights: "block", quantize: "token" },
+  vector: { weights: "vector", quantize: "token" },
+  sparse: { weights: "sparse", quantize: "token" },
+  fp4: { weights: "fp4", quantize: "token" },
   bf16: { weights: "bf16" },
 } as const;
 

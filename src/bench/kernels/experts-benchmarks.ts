@@ -41,7 +41,7 @@ export function expertsBenchmark(spec: ExpertsCase): Benchmark {
       ...stepOfRows(rows),
       bytes,
       flops: 6 * rows * chosen * hidden * width,
-      fp8: spec.quantize,
+      gain: spec.quantize ? 2 : 1,
     };
   };
   return { name: `experts ${chosen}/${experts} ${width}x${hidden} ${spec.weights} rows=${rows}`, place };

@@ -1,3 +1,4 @@
+import type { DeviceTraits } from "../../program/addon.js";
 import {
   type Activation,
   type DType,
@@ -180,6 +181,11 @@ export function placeLinear(bed: Testbed, spec: LinearCase, data: LinearData): L
     output: bed.poisoned(outputTypeOf(spec), rows, outputColumnsOf(spec), strided ? 24 : 0),
     outputScale: spec.output === "f8" ? OUTPUT_SCALE : undefined,
   };
+}
+
+/** How many times their 16-bit rate tensor cores can reach on it. A device with no graphs has none. */
+export function tensorCoreGain({ quantize, weights }: LinearCase, { graphs }: DeviceTraits): number {
+  return (quantize ? 2 : 1) * (graphs && weights === "sparse" ? 2 : 1);
 }
 
 /** With the `outputs` extent, the step has more tokens than live rows. */

@@ -1,4 +1,5 @@
-import type { NativeDevice } from "../../program/addon.js";
+import type { NativeDevice, ProgramId } from "../../program/addon.js";
+import { datasheetPeak, type Peak } from "../cards.js";
 import { quantile } from "../serve/figures.js";
 import { type Benchmark, linearBenchmark } from "./benchmarks.js";
 import { Testbed } from "./testbed.js";
@@ -7,56 +8,75 @@ export interface Timing {
   microseconds: number;
   gigabytesPerSecond: number;
   teraflops: number;
-  /** Whether it multiplied in FP8. */
-  fp8: boolean;
+  /** How many times the 16-bit rate the tensor cores can reach on it. */
+  gain: number;
 }
 
 export interface Ceilings {
   gigabytesPerSecond: number;
-  /** With 16-bit inputs. FP8 tensor cores run at twice this. */
+  /** With 16-bit inputs. */
   teraflops: number;
-  source: string;
+  description: string;
 }
 
-/** Measured with a kernel that only reads memory, and with cuBLASLt's FP8 GEMM at 8192³. */
-const KNOWN_CEILINGS: Record<string, Omit<Ceilings, "source">> = {
-  "NVIDIA H100 80GB HBM3": { gigabytesPerSecond: 3160, teraflops: 1360 / 2 },
-};
+/** In GB/s, measured with a kernel that only reads memory. */
+const KNOWN_BANDWIDTHS: Record<string, number> = { "NVIDIA H100 80GB HBM3": 3160 };
 const FEWEST_RUNS = 3;
 
-/** The median of runs that last `seconds` in all, by the device's own clock, after one to warm up. */
-export function measure(device: NativeDevice, benchmark: Benchmark, seconds: number): Timing {
-  const bed = new Testbed(device);
-  const { ops, step, capturable, bytes, flops, fp8 = false } = benchmark.place(bed);
-  const program = device.compile(ops, { capture: capturable && device.traits().graphs });
-  const run = (): number => {
-    device.run(program, step);
-    return device.wait();
-  };
-  run();
+/** Of runs that last `seconds` in all, by the device's own clock. */
+export function medianMilliseconds(
+  device: NativeDevice,
+  program: ProgramId,
+  step: Int32Array,
+  seconds: number,
+): number {
   const milliseconds: number[] = [];
   const deadline = performance.now() + 1000 * seconds;
-  while (milliseconds.length < FEWEST_RUNS || performance.now() < deadline) milliseconds.push(run());
-  device.release(program);
-  bed.free();
-  const microseconds = (1000 * quantile(Float64Array.from(milliseconds).sort(), 0.5)) / ops.length;
-  return { microseconds, gigabytesPerSecond: bytes / microseconds / 1e3, teraflops: flops / microseconds / 1e6, fp8 };
+  while (milliseconds.length < FEWEST_RUNS || performance.now() < deadline) {
+    device.run(program, step);
+    milliseconds.push(device.wait());
+  }
+  return quantile(Float64Array.from(milliseconds).sort(), 0.5);
 }
 
-/** On a device with no known figures, the ceilings are what the two most favourable linears reach. */
+export function measure(device: NativeDevice, benchmark: Benchmark, seconds: number): Timing {
+  const bed = new Testbed(device);
+  const { ops, step, capturable, bytes, flops, gain = 1 } = benchmark.place(bed);
+  const program = device.compile(ops, { capture: capturable && device.traits().graphs });
+  device.run(program, step);
+  device.wait();
+  const microseconds = (1000 * medianMilliseconds(device, program, step, seconds)) / ops.length;
+  device.release(program);
+  bed.free();
+  return { microseconds, gigabytesPerSecond: bytes / microseconds / 1e3, teraflops: flops / microseconds / 1e6, gain };
+}
+
+const REACHED = "reached just now by a large bf16 linear";
+
+function timeFavourableLinear(device: NativeDevice, rows: number, n: number, seconds: number): Timing {
+  return measure(device, linearBenchmark("ceiling", { rows, n, k: 4096, weights: "bf16" }), seconds);
+}
+
+/** For a device with no datasheet here. */
+export function measurePeak(device: NativeDevice, seconds: number): Peak {
+  const { teraflops } = timeFavourableLinear(device, device.traits().graphs ? 4096 : 192, 8192, seconds);
+  return { teraflops, source: REACHED };
+}
+
 export function findCeilings(device: NativeDevice, seconds: number): Ceilings {
-  const { name, graphs } = device.traits();
-  if (name in KNOWN_CEILINGS) return { ...KNOWN_CEILINGS[name], source: "measured for this model of card" };
-  const time = (rows: number, n: number): Timing =>
-    measure(device, linearBenchmark("ceiling", { rows, n, k: 4096, weights: "bf16" }), seconds);
+  const { name } = device.traits();
+  const known = KNOWN_BANDWIDTHS[name];
+  const gigabytesPerSecond = known ?? timeFavourableLinear(device, 1, 32_768, seconds).gigabytesPerSecond;
+  const { teraflops, source } = datasheetPeak(name) ?? measurePeak(device, seconds);
+  const memory = `${gigabytesPerSecond.toFixed(0)} GB/s, ${known ? "measured for this model of card" : REACHED}`;
   return {
-    gigabytesPerSecond: time(1, 32_768).gigabytesPerSecond,
-    teraflops: time(graphs ? 4096 : 192, 8192).teraflops,
-    source: "reached just now by large bf16 linears",
+    gigabytesPerSecond,
+    teraflops,
+    description: `${memory}; ${teraflops.toPrecision(3)} TFLOPS at 16 bits, ${source}`,
   };
 }
 
 /** The share of whichever ceiling binds. */
-export function shareOfCeiling({ gigabytesPerSecond, teraflops, fp8 }: Timing, ceilings: Ceilings): number {
-  return Math.max(gigabytesPerSecond / ceilings.gigabytesPerSecond, teraflops / ceilings.teraflops / (fp8 ? 2 : 1));
+export function shareOfCeiling({ gigabytesPerSecond, teraflops, gain }: Timing, ceilings: Ceilings): number {
+  return Math.max(gigabytesPerSecond / ceilings.gigabytesPerSecond, teraflops / ceilings.teraflops / gain);
 }

@@ -1,18 +1,13 @@
-import { writeFile } from "node:fs/promises";
-import { UserError } from "../../errors.js";
-import { type DeviceOptions, loadAddon, type NativeDevice } from "../../program/addon.js";
-import { ensureAddonBuilt } from "../../program/installed-addon.js";
-import { availableCores } from "../../ranks/host.js";
+import { type DeviceChoice, openDevice } from "../device.js";
+import { type Column, microsecondsCell, percent, pickCases, saveJson, startTable, teraflopsCell } from "../report.js";
 import { listBenchmarks } from "./benchmarks.js";
-import { type CardState, monitorCard } from "./card-monitor.js";
+import { CARD_COLUMNS, type CardState, monitorCard } from "./card-monitor.js";
 import { expertsBenchmarks } from "./experts-benchmarks.js";
 import { latentBenchmarks } from "./latent-benchmarks.js";
 import { findCeilings, measure, shareOfCeiling, type Timing } from "./measure.js";
+import { vectorBenchmarks } from "./vector-benchmarks.js";
 
-export interface KernelBenchOptions {
-  device: "auto" | DeviceOptions["kind"];
-  kernels?: string;
-  threads?: number;
+export interface KernelBenchOptions extends DeviceChoice {
   filter?: RegExp;
   milliseconds: number;
   json?: string;
@@ -23,59 +18,39 @@ interface CaseFigures extends Timing, CardState {
   share: number;
 }
 
-const LIMITS = { tokens: 16_384, sequences: 256, outputs: 256, words: 1 << 16 };
+const MOST_TOKENS = 16_384;
 
-const COLUMNS: [title: string, cell: (figures: CaseFigures) => string | undefined][] = [
-  ["Time µs", ({ microseconds }) => microseconds.toFixed(microseconds < 100 ? 2 : 0)],
+const COLUMNS: Column<CaseFigures>[] = [
+  ["Time µs", ({ microseconds }) => microsecondsCell(microseconds)],
   ["GB/s", ({ gigabytesPerSecond }) => gigabytesPerSecond.toFixed(1)],
-  ["TFLOPS", ({ teraflops }) => teraflops.toFixed(teraflops < 10 ? 3 : 0)],
-  ["Ceiling", ({ share }) => `${(100 * share).toFixed(0)}%`],
-  ["Watts", ({ watts }) => watts?.toFixed(0)],
-  ["MHz", ({ megahertz }) => megahertz?.toFixed(0)],
+  ["TFLOPS", ({ teraflops }) => teraflopsCell(teraflops)],
+  ["Ceiling", ({ share }) => percent(share)],
 ];
-const COLUMN_WIDTH = 7;
-
-function openDevice(options: KernelBenchOptions): { kind: DeviceOptions["kind"]; device: NativeDevice } {
-  const addon = loadAddon();
-  const { kernels, threads = availableCores() } = options;
-  const kind = options.device === "auto" ? (addon.probeCuda().cards.length > 0 ? "cuda" : "cpu") : options.device;
-  try {
-    return { kind, device: new addon.Device({ kind, limits: LIMITS, threads, kernels }) };
-  } catch (error) {
-    throw new UserError(`Cannot open the ${kind} device: ${(error as Error).message}`);
-  }
-}
 
 export async function runKernelBench(options: KernelBenchOptions): Promise<void> {
-  await ensureAddonBuilt({ info: console.error });
-  const { kind, device } = openDevice(options);
+  const { kind, device } = await openDevice(options, MOST_TOKENS);
   const traits = device.traits();
-  const all = [...listBenchmarks(kind, traits), ...latentBenchmarks(kind), ...expertsBenchmarks(kind, traits)];
-  const benchmarks = all.filter(({ name }) => options.filter?.test(name) ?? true);
-  if (benchmarks.length === 0) throw new UserError(`No case matches --filter. Names read like "${all[0].name}".`);
+  const benchmarks = pickCases(
+    [
+      ...listBenchmarks(kind, traits),
+      ...latentBenchmarks(kind),
+      ...expertsBenchmarks(kind, traits),
+      ...vectorBenchmarks(kind),
+    ],
+    options.filter,
+  );
 
   const seconds = options.milliseconds / 1000;
   const ceilings = findCeilings(device, seconds);
   const cases: CaseFigures[] = [];
   const save = async (): Promise<void> => {
-    if (!options.json) return;
-    const report = { device: traits.name, kernels: traits.kernels, ceilings, cases };
-    await writeFile(options.json, `${JSON.stringify(report, null, 2)}\n`).catch((error: Error) => {
-      throw new UserError(`Cannot save the figures: ${error.message}`);
-    });
+    if (options.json) await saveJson(options.json, { device: traits.name, kernels: traits.kernels, ceilings, cases });
   };
   await save();
 
-  const columns = kind === "cuda" ? COLUMNS : COLUMNS.slice(0, -2);
-  const nameWidth = Math.max(...benchmarks.map(({ name }) => name.length));
-  const printRow = (name: string, cell: (column: (typeof COLUMNS)[number]) => string): void =>
-    console.log(
-      `| ${name.padEnd(nameWidth)} | ${columns.map((column) => cell(column).padStart(COLUMN_WIDTH)).join(" | ")} |`,
-    );
-  const limits = `${ceilings.gigabytesPerSecond.toFixed(0)} GB/s and ${ceilings.teraflops.toPrecision(3)} TFLOPS at 16 bits`;
-  console.log(`${traits.name}, ${traits.kernels} kernels. Ceilings: ${limits}, ${ceilings.source}.\n`);
-  printRow("Case", ([title]) => title);
-  printRow("-".repeat(nameWidth), () => ":".padStart(COLUMN_WIDTH, "-"));
+  console.log(`${traits.name}, ${traits.kernels} kernels. Ceilings: ${ceilings.description}.\n`);
+  const names = benchmarks.map(({ name }) => name);
+  const printRow = startTable<CaseFigures>(names, kind === "cuda" ? [...COLUMNS, ...CARD_COLUMNS] : COLUMNS);
 
   const monitor = kind === "cuda" ? monitorCard() : undefined;
   try {
@@ -87,7 +62,7 @@ export async function runKernelBench(options: KernelBenchOptions): Promise<void>
         share: shareOfCeiling(timing, ceilings),
         ...(await monitor?.read()),
       };
-      printRow(figures.name, ([, cell]) => cell(figures) ?? "");
+      printRow(figures);
       cases.push(figures);
       await save();
     }

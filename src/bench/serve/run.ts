@@ -1,7 +1,6 @@
-import { mkdir, writeFile } from "node:fs/promises";
-import { dirname } from "node:path";
 import { readJson } from "../../checkpoint/json.js";
 import { UserError } from "../../errors.js";
+import { save, saveJson } from "../report.js";
 import { CompletionClient } from "./client.js";
 import { measurePoint, type Point, type Sweep, type Workload } from "./load.js";
 import { drawPlot } from "./plot.js";
@@ -15,15 +14,6 @@ export interface SweepOptions extends Omit<Workload, "model"> {
   label?: string;
   json?: string;
   svg?: string;
-}
-
-async function save(path: string, content: string): Promise<void> {
-  try {
-    await mkdir(dirname(path), { recursive: true });
-    await writeFile(path, content);
-  } catch (cause) {
-    throw new UserError(`Cannot write ${path}: ${(cause as Error).message}`, { cause });
-  }
 }
 
 function warnOfDoubts(point: Point, { outputLength }: Workload): void {
@@ -47,7 +37,7 @@ export async function runSweep({ url, apiKey, users, label, json, svg, ...option
       sweep.points.push(point);
       console.log(tableRow(point));
       warnOfDoubts(point, workload);
-      if (json) await save(json, `${JSON.stringify(sweep, null, 2)}\n`);
+      if (json) await saveJson(json, sweep);
       if (svg) await save(svg, drawPlot([sweep]));
     }
   } catch (cause) {
