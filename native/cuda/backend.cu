@@ -32,8 +32,8 @@ class CudaBackend final : public Backend {
   Allocation allocate(size_t bytes) override { return context_.allocate(bytes); }
 
   size_t matrixBytes(DType dtype, int rows, int columns) const override {
-    require(dtype == DType::bf16 || dtype == DType::f8, "weights must be bf16 or f8");
-    return static_cast<size_t>(rows / kTileRows) * tilesAlongK(dtype, columns) * kTileBytes;
+    require(dtype != DType::f32 && dtype != DType::f16, "unquantised weights must be bf16");
+    return static_cast<size_t>(rows / kTileRows) * tilesAlongK(dtype, columns) * tileBytesOf(dtype);
   }
 
   void upload(void* target, const void* source, size_t bytes) override {

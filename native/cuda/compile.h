@@ -7,7 +7,8 @@
 namespace octavo::cuda {
 
 Launch compile(Context& context, const PackOp& op);
-inline Launch compile(Context&, const VectorFp8Operands&) { throw std::invalid_argument("CUDA has no vector FP8 ops"); }
+Launch compile(Context& context, const QuantizeVectorsOp& op);
+Launch compile(Context& context, const DequantizeVectorsOp& op);
 Launch compile(Context& context, const EmbedOp& op);
 Launch compile(Context& context, const LinearOp& op);
 Launch compile(Context& context, const ExpertsOp& op);

@@ -1,10 +1,15 @@
-// The one layout of weights that every kernel reads.
+// The layouts of weights, one for each type, that every kernel reads.
 //
-// A tile is 16 rows of 128 bytes, with the 16-byte chunks of row r permuted by XOR with r % 8, which is the
-// swizzle that wgmma expects. Tiles follow each other along K, so 16 whole rows are one contiguous stream.
+// A matrix is cut into tiles of 16 rows. Tiles follow each other along K, so 16 whole rows are one contiguous stream.
+//
+// A dense tile has rows of 128 bytes, with the 16-byte chunks of row r permuted by XOR with r % 8, which is the
+// swizzle that wgmma expects. A compressed tile has 128 columns and reaches the tensor cores through registers, so it
+// is stored by lane: lane l has a part of rows l / 4 and l / 4 + 8.
 #pragma once
 
 #include "core/tensor.h"
+#include "cuda/numeric.cuh"
+#include "cuda/ptx.cuh"
 
 namespace octavo::cuda {
 
@@ -13,17 +18,44 @@ constexpr int kTileRowBytes = 128;
 constexpr int kTileBytes = kTileRows * kTileRowBytes;
 constexpr int kChunkBytes = 16;
 
+// A tile of 2:4 sparse f8, as wgmma.sp takes each half of its columns. Lane l has the codes of columns 8 (l % 4) to
+// 8 (l % 4) + 7 of every 32.
+struct SparseF8 {
+  // Places are stored XOR this, so that zero bytes are a valid tile.
+  static constexpr uint32_t kFirstTwoPlaces = 0x44444444;
+
+  Run<uint32_t, 4> codes[2][kWarp];  // [column / 64][lane][2 (column / 32 % 2) + row / 8]
+  Run<uint32_t, 2> places[kWarp];    // [4 (row % 8) + 2 (column / 32 % 2) + row / 8][column / 64], two bits a code
+};
+
+// A tile of E2M1 codes with an f8 scale for every 16. Lane l has columns 32 (l % 4) to 32 (l % 4) + 31. A word holds
+// 8 of them, the even ones in its low half, so one mask picks out two neighbours.
+struct Fp4 {
+  Run<uint32_t, 4> codes[2][kWarp];  // [row / 8][lane][column / 8 % 4]
+  uint32_t scales[kWarp];            // byte 2 (row / 8) + column / 16 % 2
+};
+
+template <typename Weight>
+constexpr bool kCompressed = sizeof(Weight) > sizeof(bf16);
+template <typename Weight>
+constexpr int kTileBytesOf = kCompressed<Weight> ? sizeof(Weight) : kTileBytes;
+
+OCTAVO_SHARED constexpr int tileBytesOf(DType dtype) {
+  return dtype == DType::sparseF8 ? sizeof(SparseF8) : dtype == DType::fp4 ? sizeof(Fp4) : kTileBytes;
+}
+
 OCTAVO_SHARED inline int tilesAlongK(DType dtype, int columns) {
-  return ceilDivide(columns * bytesOf(dtype), kTileRowBytes);
+  return dtype == DType::bf16 ? ceilDivide(columns, kTileRowBytes / 2) : ceilDivide(columns, kTileRowBytes);
 }
 
 __device__ inline int offsetInTile(int row, int byte) { return row * kTileRowBytes + (byte ^ row % 8 * kChunkBytes); }
 
 __device__ inline uint8_t* tileAt(const Matrix& matrix, int rowTile, int depthTile) {
   const size_t index = static_cast<size_t>(rowTile) * tilesAlongK(matrix.dtype, matrix.columns) + depthTile;
-  return static_cast<uint8_t*>(matrix.data) + index * kTileBytes;
+  return static_cast<uint8_t*>(matrix.data) + index * tileBytesOf(matrix.dtype);
 }
 
+// In a dense matrix.
 template <typename T>
 __device__ T* elementAt(const Matrix& matrix, int row, int column) {
   const int byte = column * sizeof(T);

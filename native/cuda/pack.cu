@@ -35,6 +35,39 @@ __global__ void __launch_bounds__(kThreads) pack(PackOp op) {
   }
 }
 
+// Each of these takes the 8 columns from `from` on, to `column` of row `tileRow` of the tile.
+__device__ void place(Fp4& tile, int tileRow, int column, const PackOp& op, int row, int from) {
+  const int lane = tileRow % 8 * 4 + column / 32, half = tileRow / 8;
+  const uint32_t codes = op.fp4Codes(row, from);
+  uint32_t evenFirst = 0;
+  for (int i = 0; i < 8; i++) evenFirst |= (codes >> 4 * i & 0xf) << 4 * (i / 2 + i % 2 * 4);
+  tile.codes[half][lane][column / 8 % 4] = evenFirst;
+  reinterpret_cast<uint8_t*>(&tile.scales[lane])[2 * half + column / 16 % 2] = op.fp4Scale(row, from);
+}
+
+__device__ void place(SparseF8& tile, int tileRow, int column, const PackOp& op, int row, int from) {
+  const int firstLane = tileRow % 8 * 4, word = column / 32 % 2 * 2 + tileRow / 8, eighth = column / 8 % 4;
+  uint32_t codes = 0, places = 0;
+  for (int i = 0; i < 2; i++) {
+    const SparseQuad quad = op.sparseQuad(row, from + 4 * i);
+    codes |= uint32_t(quad.codes[0] | quad.codes[1] << 8) << 16 * i;
+    places |= (quad.places[0] | quad.places[1] << 2) << 4 * i;
+    if (!quad.valid) op.faults.row<int32_t>(0)[0] = 1;
+  }
+  tile.codes[column / 64][firstLane + eighth][word] = codes;
+  reinterpret_cast<uint8_t*>(&tile.places[firstLane + word][column / 64])[eighth] = places ^ SparseF8::kFirstTwoPlaces;
+}
+
+template <typename Tile>
+__global__ void __launch_bounds__(kThreads) packCompressed(const __grid_constant__ PackOp op) {
+  const int row = blockIdx.x, matrixRow = op.matrixRow(row);
+  for (int i = 8 * threadIdx.x; i < op.columnCount; i += 8 * kThreads) {
+    const int column = op.column + i;
+    auto& tile = *reinterpret_cast<Tile*>(tileAt(op.matrix, matrixRow / kTileRows, column / kTileRowBytes));
+    place(tile, matrixRow % kTileRows, column % kTileRowBytes, op, row, op.sourceColumn + i);
+  }
+}
+
 template <typename Target>
 auto kernelFrom(DType source) {
   return source == DType::f32    ? pack<float, Target>
@@ -46,8 +79,11 @@ auto kernelFrom(DType source) {
 }  // namespace
 
 Launch compile(Context& context, const PackOp& op) {
-  const DType source = op.source.dtype;
-  const auto kernel = context.load(op.matrix.dtype == DType::f8 ? kernelFrom<f8>(source) : kernelFrom<bf16>(source));
+  const DType source = op.source.dtype, target = op.matrix.dtype;
+  const auto kernel = context.load(target == DType::fp4        ? packCompressed<Fp4>
+                                   : target == DType::sparseF8 ? packCompressed<SparseF8>
+                                   : target == DType::f8       ? kernelFrom<f8>(source)
+                                                               : kernelFrom<bf16>(source));
   return [&context, op, kernel](const StepShape&) {
     // Other kernels read weights without waiting.
     context.fence();

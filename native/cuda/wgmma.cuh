@@ -48,6 +48,11 @@ __device__ void pin(float (&sums)[N][4]) {
   for (int i = 0; i < 4 * N; i++) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
+// Likewise, an operand in registers must be ready before beginProducts().
+__device__ inline void pinWords(uint32_t (&words)[4]) {
+  asm volatile("" : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])::"memory");
+}
+
 template <int kRegisters>
 __device__ void growRegisters() {
   HOPPER_ASM("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -121,6 +126,27 @@ DEFINE_PRODUCT(160, 80, "%80, %81", "%82")
 DEFINE_PRODUCT(192, 96, "%96, %97", "%98")
 DEFINE_PRODUCT(224, 112, "%112, %113", "%114")
 DEFINE_PRODUCT(256, 128, "%128, %129", "%130")
+// The same in f8 with `a` in registers: lane l has bytes 4 (l % 4) on of rows l / 4 and l / 4 + 8, then those 16
+// further. The sparse one takes 64 bytes of b, and the 2 of each 4 in `a` that `places` names.
+#define F8_REGISTER_PRODUCT(kind, shape, N, operands, keep) \
+  HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, " keep ", 0; wgmma.mma_async." kind "sync.aligned." shape \
+             ".f32.e4m3.e4m3 {" NAMES_##N "}, " operands ", keep, 1, 1; }" : SUMS_##N(0) : "r"(a[0]), "r"(a[1]), \
+             "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{accumulate}), "r"(places))
+#define DEFINE_F8_REGISTER_PRODUCTS(columns, N, operands, keep, placesName) \
+  __device__ inline void multiplyAsync(float (&sums)[N / 4][4], const uint32_t (&a)[4], Operand b, bool accumulate) { \
+    constexpr uint32_t places = 0; \
+    F8_REGISTER_PRODUCT("", "m64n" #columns "k32", N, operands, keep); \
+  } \
+  __device__ inline void multiplySparseAsync(float (&sums)[N / 4][4], const uint32_t (&a)[4], uint32_t places, \
+                                             Operand b, bool accumulate) { \
+    F8_REGISTER_PRODUCT("sp.", "m64n" #columns "k64", N, operands ", " placesName ", 0", keep); \
+  }
+DEFINE_F8_REGISTER_PRODUCTS(16, 8, "{%8,%9,%10,%11}, %12", "%13", "%14")
+DEFINE_F8_REGISTER_PRODUCTS(32, 16, "{%16,%17,%18,%19}, %20", "%21", "%22")
+DEFINE_F8_REGISTER_PRODUCTS(64, 32, "{%32,%33,%34,%35}, %36", "%37", "%38")
+DEFINE_F8_REGISTER_PRODUCTS(128, 64, "{%64,%65,%66,%67}, %68", "%69", "%70")
+DEFINE_F8_REGISTER_PRODUCTS(192, 96, "{%96,%97,%98,%99}, %100", "%101", "%102")
+DEFINE_F8_REGISTER_PRODUCTS(256, 128, "{%128,%129,%130,%131}, %132", "%133", "%134")
 // sums[64 × columns] += a[64 × 16] · b[16 × columns] in bf16, with `a` as in multiplyAdd and `b` transposed.
 #define DEFINE_REGISTER_PRODUCT(columns, N, operands) \
   __device__ inline void multiplyAddAsync(float (&sums)[N / 4][4], const uint32_t (&a)[4], Operand b) { \

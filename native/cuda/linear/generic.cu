@@ -1,4 +1,4 @@
-// A linear of many rows on any card from Ampere on: bf16 inputs, with f8 weights widened in registers.
+// A linear of many rows on any card from Ampere on: bf16 inputs, with narrower weights widened in registers.
 //
 // A block multiplies 128 weight rows by 64 tokens. The tokens go through shared memory; each warp reads its
 // own row tile straight from memory, one depth tile ahead.
@@ -17,24 +17,23 @@ constexpr int kTokenTiles = kTokens / 8;
 template <typename Weight>
 struct InputTile {
   static constexpr int kChunks = WeightTile<Weight>::kColumns / 8;
-  static constexpr int kLaneChunks = kChunks / 4;
 
-  // [token][chunk of a lane][lane % 4]: the four lanes of a token read side by side, and the padding
+  // [token][part][lane % 4]: the four lanes of a token read side by side, and the padding
   // moves the next token to the other banks.
-  Run<uint32_t, 4> chunks[kTokens][kChunks + 4];
+  Chunk chunks[kTokens][kChunks + 4];
 
   __device__ void load(const LinearOp& op, int firstToken, int rows, int depth) {
     for (int i = threadIdx.x; i < kTokens * kChunks; i += kThreads) {
       const int token = i / kChunks, chunk = i % kChunks, column = (depth * kChunks + chunk) * 8;
       const bool present = firstToken + token < rows && column < op.weight.columns;
-      copyOrZero(sharedAddress(&chunks[token][chunk % kLaneChunks * 4 + chunk / kLaneChunks]),
+      copyOrZero(sharedAddress(&chunks[token][WeightTile<Weight>::placeOf(chunk)]),
                  present ? op.input.row<bf16>(firstToken + token) + column : op.input.data, present);
     }
     commitCopies();
   }
 };
 
-template <typename Weight, bool kBlockScaled>
+template <typename Weight, bool kScaledByDepth>
 __global__ void __launch_bounds__(kThreads) genericGemm(const __grid_constant__ LinearOp op, int rows) {
   using Tile = WeightTile<Weight>;
   __shared__ InputTile<Weight> inputs[2];
@@ -49,15 +48,13 @@ __global__ void __launch_bounds__(kThreads) genericGemm(const __grid_constant__ 
   inputs[0].load(op, firstToken, rows, 0);
   float sums[kTokenTiles][4] = {};
   for (int depth = 0; depth < depthTiles; depth++) {
-    uint32_t a[Tile::kSteps][4];
+    typename Tile::Part parts[Tile::kParts];
 #pragma unroll
-    for (int step = 0; step < Tile::kSteps; step++) {
-      next.operand(step, a[step]);
-      if constexpr (Tile::kWidened) {
-        for (uint32_t& pair : a[step]) pair = unshrink(pair);
-      }
+    for (int i = 0; i < Tile::kParts; i++) {
+      parts[i] = next.decode(i);
+      if constexpr (Tile::kWidened) parts[i].restoreSize();
     }
-    const float2 scales = kBlockScaled ? blockScalesOf(op, readTile, depth) : float2{};
+    const float2 scales = kScaledByDepth ? depthScalesOf(op.scales, readTile, depth) : float2{};
     awaitCopies<0>();
     __syncthreads();
     if (depth + 1 < depthTiles) {
@@ -67,14 +64,14 @@ __global__ void __launch_bounds__(kThreads) genericGemm(const __grid_constant__ 
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; tile++) {
       if (firstToken + 8 * tile >= rows) break;
-      float part[4] = {};
+      float products[4] = {};
 #pragma unroll
-      for (int chunk = 0; chunk < Tile::kSteps / 2; chunk++) {
-        const auto b = inputs[depth % 2].chunks[8 * tile + lane / 4][4 * chunk + lane % 4];
-        multiplyAdd(kBlockScaled ? part : sums[tile], a[2 * chunk], b[0], b[1]);
-        multiplyAdd(kBlockScaled ? part : sums[tile], a[2 * chunk + 1], b[2], b[3]);
+      for (int i = 0; i < Tile::kParts; i++) {
+        Chunk chunk = inputs[depth % 2].chunks[8 * tile + lane / 4][4 * i + lane % 4];
+        Tile::arrange(chunk);
+        parts[i].multiplyAdd(kScaledByDepth ? products : sums[tile], chunk);
       }
-      if constexpr (kBlockScaled) addScaled(sums[tile], part, scales);
+      if constexpr (kScaledByDepth) addScaled(sums[tile], products, scales);
     }
   }
 
@@ -93,9 +90,10 @@ __global__ void __launch_bounds__(kThreads) genericGemm(const __grid_constant__ 
 }  // namespace
 
 RowLaunch compileGenericGemm(Context& context, const LinearOp& op) {
-  const auto kernel = context.load(op.weight.dtype == DType::bf16                 ? genericGemm<bf16, false>
-                                   : op.scales.granularity == WeightScales::block ? genericGemm<f8, true>
-                                                                                  : genericGemm<f8, false>);
+  const auto kernel =
+      context.load(pickForWeights(op.weight.dtype, op.scales, [&]<typename Weight, bool kScaledByDepth> {
+        return genericGemm<Weight, kScaledByDepth>;
+      }));
   return [&context, op, kernel](int rows) {
     const dim3 blocks(ceilDivide(rows, kTokens), ceilDivide(op.weight.rows, kWarps * kTileRows));
     context.launch(kernel, {blocks, kThreads}, op, rows);

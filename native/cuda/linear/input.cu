@@ -1,6 +1,6 @@
 // Normalises and quantises a linear's input in one pass. A block holds a row in registers, and takes row after row.
 #include "cuda/linear/kernels.h"
-#include "cuda/reduce.cuh"
+#include "cuda/linear/vector_fp8.cuh"
 
 namespace octavo::cuda {
 namespace {
@@ -30,7 +30,7 @@ __device__ void normalize(const Norm& norm, int columns, Values (&values)[kRuns]
 }
 
 __device__ float magnitudeOf(const Values& values) {
-  float largest = kSmallestInputMagnitude;
+  float largest = 0;
   for (int i = 0; i < kRun; i++) largest = fmaxf(largest, fabsf(values[i]));
   return largest;
 }
@@ -42,7 +42,30 @@ struct Parameters {
   Tensor prepared;
   InputScales scales;
   int rows;
+  bool forFp4;
 };
+
+// FP4's decoder gives lane t of four the columns from 32 t on of a depth tile, eight to a product, even ones first.
+__device__ void placeForFp4(f8* row, int column, const Values& values) {
+  f8* const first = row + (column & -kScaleColumns) + column / 8 % 4 * 32 + column / 32 % 4 * 4;
+#pragma unroll
+  for (int odd = 0; odd < 2; odd++) {
+    storeRun(first + 16 * odd, Run<float, 4>{values[odd], values[odd + 2], values[odd + 4], values[odd + 6]});
+  }
+}
+
+template <int kRuns>
+__device__ void scaleVectors(const Parameters& parameters, int row, Values (&values)[kRuns]) {
+  __shared__ float scales[kRuns * kMaxThreads * kRun / kScaleColumns + 1];
+  __syncthreads();  // the last row's have been read
+#pragma unroll
+  for (int run = 0; run < kRuns; run++) scales[columnOf(run) / kScaleColumns] = divideByVectorScale(values[run]);
+  __syncthreads();
+  if (const int depth = threadIdx.x; depth * kScaleColumns < parameters.prepared.columns) {
+    parameters.scales[vectorScaleIndex(parameters.prepared, true, depth, row)] = scales[depth] / scales[depth + 1];
+    parameters.scales[vectorScaleIndex(parameters.prepared, false, depth, row)] = scales[depth];
+  }
+}
 
 template <int kRuns>
 __device__ void quantizeAndStore(const Parameters& parameters, int row, Values (&values)[kRuns]) {
@@ -52,22 +75,28 @@ __device__ void quantizeAndStore(const Parameters& parameters, int row, Values (
     float largest = 0;
 #pragma unroll
     for (int run = 0; run < kRuns; run++) largest = fmaxf(largest, magnitudeOf(values[run]));
-    scale = reduceBlock(largest, Largest{}) * (1 / kFp8Max);
+    scale = fmaxf(fminf(reduceBlock(largest, Largest{}), parameters.quantize.limit), kSmallestInputMagnitude) *
+            (1 / kFp8Max);
     if (threadIdx.x == 0) parameters.scales[row] = scale;
   }
   const float factor = fastReciprocal(scale);
 #pragma unroll
   for (int run = 0; run < kRuns; run++) {
     for (int i = 0; i < kRun; i++) values[run][i] *= factor;
-    if (columnOf(run) < parameters.prepared.columns) storeRun(parameters.prepared, row, columnOf(run), values[run]);
+    if (columnOf(run) >= parameters.prepared.columns) continue;
+    if (parameters.forFp4) {
+      placeForFp4(parameters.prepared.row<f8>(row), columnOf(run), values[run]);
+    } else {
+      storeRun(parameters.prepared, row, columnOf(run), values[run]);
+    }
   }
 }
 
-template <int kRuns, bool kNormalizes>
+template <int kRuns, bool kNormalizes, bool kByVector>
 __global__ void __launch_bounds__(kMaxThreads) prepareInput(const __grid_constant__ Parameters parameters) {
   letNextKernelStart();
   const Norm& norm = parameters.norm;
-  const int columns = parameters.prepared.columns;
+  const int columns = parameters.input.columns;
   Values weights[kRuns] = {}, biases[kRuns] = {};
   Run<uint32_t, kRun / 2> next[kRuns] = {};
   const auto eachRun = [&](auto visit) {
@@ -110,13 +139,17 @@ __global__ void __launch_bounds__(kMaxThreads) prepareInput(const __grid_constan
         value = fmaf(value, weights[i / kRun][i % kRun], biases[i / kRun][i % kRun]);
       }
     }
+    if constexpr (kByVector) scaleVectors(parameters, row, values);
     quantizeAndStore(parameters, row, values);
   }
 }
 
 template <int kRuns>
-auto kernelFor(const Norm& norm) {
-  return norm.kind == Norm::none ? prepareInput<kRuns, false> : prepareInput<kRuns, true>;
+auto kernelFor(const LinearOp& op) {
+  const bool plain = op.norm.kind == Norm::none;
+  if (op.quantize.granularity == InputQuantization::vector)
+    return plain ? prepareInput<kRuns, false, true> : prepareInput<kRuns, true, true>;
+  return plain ? prepareInput<kRuns, false, false> : prepareInput<kRuns, true, false>;
 }
 
 }  // namespace
@@ -127,15 +160,14 @@ RowLaunch compileInputPreparation(Context& context, const LinearOp& op, const Te
   // A norm's weights and biases take registers too, so it spreads over more threads.
   const int threadsAimedAt = op.norm.kind == Norm::none ? kMaxThreads / 2 : kMaxThreads;
   const int runs = chunks <= threadsAimedAt ? 1 : chunks <= 2 * threadsAimedAt ? 2 : 4;
-  const auto kernel = context.load(runs == 1   ? kernelFor<1>(op.norm)
-                                   : runs == 2 ? kernelFor<2>(op.norm)
-                                               : kernelFor<4>(op.norm));
+  const auto kernel = context.load(runs == 1 ? kernelFor<1>(op) : runs == 2 ? kernelFor<2>(op) : kernelFor<4>(op));
   const int threads = roundUp(ceilDivide(chunks, runs), kWarp);
   int residentBlocks;
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&residentBlocks, kernel, threads, 0), "sizing a kernel");
   return [=, &context](int rows) {
     context.launch(kernel, {dim3(std::min(rows, residentBlocks * context.multiprocessors)), threads},
-                   {op.input, op.norm, op.quantize, prepared, scales, rows});
+                   {op.input, op.norm, op.quantize, prepared, scales, rows,
+                    op.weight.dtype == DType::fp4 && prepared.dtype == DType::f8});
   };
 }
 

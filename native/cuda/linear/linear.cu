@@ -12,16 +12,21 @@ struct PreparedLinear {
 
 PreparedLinear prepareInput(Context& context, const LinearOp& op) {
   const auto granularity = op.quantize.granularity;
-  const int columns = op.weight.columns;
+  const bool reordered = op.weight.dtype == DType::fp4 && granularity != InputQuantization::none;
+  const int columns = reordered ? roundUp(op.weight.columns, kScaleColumns) : op.weight.columns;
   Tensor input{nullptr, granularity == InputQuantization::none ? DType::bf16 : DType::f8, op.input.rows, columns,
                roundUp(columns, 128)};
   const Allocation inputMemory =
       context.scratch(Scratch::linearInput, size_t(input.rows) * input.stride * bytesOf(input.dtype));
   input.data = inputMemory.get();
 
-  const size_t scaleBytes = (input.rows + kInputScalePadding) * sizeof(float);
+  const size_t scaleCount = granularity == InputQuantization::token ? input.rows
+                            : granularity == InputQuantization::vector
+                                ? vectorScaleIndex(input, false, input.stride / kScaleColumns, 0)
+                                : 0;
   const Allocation scaleMemory =
-      granularity == InputQuantization::token ? context.scratch(Scratch::linearInputScales, scaleBytes) : nullptr;
+      scaleCount > 0 ? context.scratch(Scratch::linearInputScales, (scaleCount + kInputScalePadding) * sizeof(float))
+                     : nullptr;
   const auto scales = static_cast<InputScales>(scaleMemory.get());
 
   LinearOp prepared = op;
@@ -48,7 +53,7 @@ RowLaunch compileManyRows(Context& context, const LinearOp& op) {
   const bool quantizes = op.quantize.granularity != InputQuantization::none && op.input.dtype != DType::f8;
   const PreparedLinear linear =
       quantizes || op.norm.kind != Norm::none ? prepareInput(context, op) : PreparedLinear{op};
-  const bool warpgroups = context.hopper && linear.op.input.dtype == op.weight.dtype;
+  const bool warpgroups = context.hopper && (linear.op.input.dtype == DType::f8) == (op.weight.dtype != DType::bf16);
   return inSequence(linear.prepare, warpgroups ? compileWarpgroupGemm(context, linear.op, linear.scales)
                                                : compileGenericGemm(context, linear.op));
 }

@@ -10,15 +10,15 @@ namespace octavo::cuda::streamed {
 template <typename Weight>
 class InputWindow {
  public:
-  static constexpr int kLaneChunks = WeightTile<Weight>::kLaneColumns / 8;
+  static constexpr int kLaneChunks = WeightTile<Weight>::kParts;
   static constexpr int kChunks = 4 * kLaneChunks;
   static constexpr int kBytes = kStreamedRows * kChunks * kChunkBytes;
   // What a lane multiplies a depth tile by: inputs of token lane / 4, as bf16 pairs.
-  using Operands = Run<uint32_t, 4>[kLaneChunks];
+  using Operands = Chunk[kLaneChunks];
 
   __device__ InputWindow(const Parameters& parameters, Share share, uint8_t* memory)
       : parameters_(parameters),
-        slots_(reinterpret_cast<Run<uint32_t, 4>*>(memory + parameters.layout.inputs + threadIdx.x / kWarp * kBytes)),
+        slots_(reinterpret_cast<Chunk*>(memory + parameters.layout.inputs + threadIdx.x / kWarp * kBytes)),
         tokenBits_(tokenBitsOf(parameters.rows)),
         endDepth_(share.depthTiles - threadIdx.x / kWarp) {}
 
@@ -47,14 +47,14 @@ class InputWindow {
       for (int i = 0; i < kLaneChunks; i++) {
         const auto [token, column] = chunkOf(depth, i);
         prepare(token, column, next_[i]);
-        slots_[place(loadedSlot(i), threadIdx.x % kChunks)] = next_[i];
+        slots_[place(loadedSlot(i), WeightTile<Weight>::placeOf(threadIdx.x % kChunks))] = next_[i];
       }
       __syncwarp();
       if (severalWindows) request(depth + windowDepths < endDepth_ ? depth + windowDepths : 0);
     }
     const int slot = (offset / kWarps << tokenBits_) + (threadIdx.x % kWarp / 4 & (1 << tokenBits_) - 1);
 #pragma unroll
-    for (int i = 0; i < kLaneChunks; i++) operands[i] = slots_[place(slot, threadIdx.x % 4 * kLaneChunks + i)];
+    for (int i = 0; i < kLaneChunks; i++) operands[i] = slots_[place(slot, 4 * i + threadIdx.x % 4)];
   }
 
  private:
@@ -67,14 +67,12 @@ class InputWindow {
   }
 
   // The four lanes of a token read side by side, and the next token's on the other banks.
-  __device__ static int place(int slot, int chunk) {
-    return slot * kChunks + ((chunk % kLaneChunks * 4 + chunk / kLaneChunks) ^ slot % 2 * 4);
-  }
+  __device__ static int place(int slot, int inSlot) { return slot * kChunks + (inSlot ^ slot % 2 * 4); }
 
   const Parameters& parameters_;
-  Run<uint32_t, 4>* const slots_;
+  Chunk* const slots_;
   const int tokenBits_, endDepth_;
-  Run<uint32_t, 4> next_[kLaneChunks];
+  Chunk next_[kLaneChunks];
 };
 
 }  // namespace octavo::cuda::streamed

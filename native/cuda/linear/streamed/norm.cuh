@@ -49,7 +49,7 @@ class FusedNorm {
       constexpr int kInFlight = 4;
       const int stride = sharers * kWarp * 8;
       for (int first = (warp % sharers * kWarp + lane) * 8; first < op_.weight.columns; first += kInFlight * stride) {
-        Run<uint32_t, 4> chunks[kInFlight] = {};
+        Chunk chunks[kInFlight] = {};
 #pragma unroll
         for (int i = 0; i < kInFlight; i++) {
           if (first + i * stride < op_.weight.columns) chunks[i] = pairsAt(row + first + i * stride);
@@ -75,12 +75,11 @@ class FusedNorm {
   }
 
   // For eight inputs of one token, as they are dealt out. The whole warp must call.
-  __device__ void applyToChunk(int token, int column, Run<uint32_t, 4>& pairs) const {
+  __device__ void applyToChunk(int token, int column, Chunk& pairs) const {
     if (!kLayerNorm) return;
     const float mean = __shfl_sync(kAllLanes, mean_, token), factor = __shfl_sync(kAllLanes, factor_, token);
     if (column >= op_.weight.columns) return;
-    const auto weights = pairsAt(weights_ + column),
-               biases = op_.norm.bias ? pairsAt(biases_ + column) : Run<uint32_t, 4>{};
+    const auto weights = pairsAt(weights_ + column), biases = op_.norm.bias ? pairsAt(biases_ + column) : Chunk{};
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const float2 x = unpackPair(pairs[i]), weight = unpackPair(weights[i]), bias = unpackPair(biases[i]);
@@ -91,19 +90,17 @@ class FusedNorm {
   __device__ void applyToOperands(Operands& operands, int depth, bool firstRound) {
     const auto multiply = [&](auto factorsOf) {
 #pragma unroll
-      for (int i = 0; i < Tile::kSteps / 2; i++) {
-        const Run<uint32_t, 4> factors = factorsOf(i);
+      for (int i = 0; i < Tile::kParts; i++) {
+        const Chunk factors = factorsOf(i);
         for (int j = 0; j < 4; j++) operands[i][j] = multiplyPairs(operands[i][j], factors[j]);
       }
     };
     if (rms()) {
       if (firstRound) addSquares(operands);
-      multiply([&](int i) {
-        return pairsAt(weights_ + depth * Tile::kColumns + threadIdx.x % 4 * Tile::kLaneColumns + 8 * i);
-      });
+      multiply([&](int i) { return pairsAt(weights_ + depth * Tile::kColumns + 8 * Tile::chunkOf(i)); });
     } else if (Tile::kWidened) {
       const uint32_t boost = packPair(kBoost, kBoost);
-      multiply([&](int) { return Run<uint32_t, 4>{boost, boost, boost, boost}; });
+      multiply([&](int) { return Chunk{boost, boost, boost, boost}; });
     }
   }
 
@@ -126,14 +123,12 @@ class FusedNorm {
 
  private:
   __device__ bool rms() const { return !kLayerNorm && op_.norm.kind == Norm::rms; }
-  __device__ static Run<uint32_t, 4> pairsAt(const bf16* values) {
-    return loadRun<4>(reinterpret_cast<const uint32_t*>(values));
-  }
+  __device__ static Chunk pairsAt(const bf16* values) { return loadRun<4>(reinterpret_cast<const uint32_t*>(values)); }
 
   // The inputs times themselves: a token's sum of squares is on the diagonal.
   __device__ void addSquares(const Operands& operands) {
 #pragma unroll
-    for (int step = 0; step < Tile::kSteps; step++) {
+    for (int step = 0; step < 2 * Tile::kParts; step++) {
       const uint32_t low = operands[step / 2][step % 2 * 2], high = operands[step / 2][step % 2 * 2 + 1];
       multiplyAdd(squares_, {low, 0, high, 0}, low, high);
     }

@@ -8,12 +8,11 @@ namespace octavo::cuda::streamed {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarp;
-constexpr int kStageBytes = kWarps * kTileBytes;
-constexpr int kMaxStages = 5;
+constexpr int kMaxRingBytes = 90 * 1024;
+constexpr int kMaxStages = kMaxRingBytes / (kWarps * sizeof(Fp4));
 constexpr int kBatchTiles = 4;  // row tiles that share one load of the inputs
 
 struct alignas(kChunkBytes) Control {
-  float2 scales[kWarps][kMaxStages];  // block scales travel with their stage
   float squares[kStreamedRows][kWarps];
   float2 moments[kWarps];  // sums of inputs and of their squares
   Barrier landed[kWarps][kMaxStages];

@@ -13,7 +13,7 @@ namespace {
 
 using namespace streamed;
 
-template <typename Weight, bool kBlockScaled, bool kLayerNorm>
+template <typename Weight, bool kScaledByDepth, bool kLayerNorm>
 class StreamedGemm {
   using Tile = WeightTile<Weight>;
   using Inputs = InputWindow<Weight>;
@@ -23,7 +23,7 @@ class StreamedGemm {
       : parameters_(parameters), op_(parameters.op), share_(share), control_(control), memory_(memory) {}
 
   __device__ void run() {
-    WeightRing<kBlockScaled> ring(parameters_, share_, control_, memory_);
+    WeightRing<Weight, kScaledByDepth> ring(parameters_, share_, control_, memory_);
     ring.start();
     Inputs inputs(parameters_, share_, memory_);
     Epilogue epilogue = epilogueOf(0);
@@ -42,6 +42,8 @@ class StreamedGemm {
         inputs.take(depth - warp(), first, operands,
                     [&](int token, int column, auto& chunk) { norm.applyToChunk(token, column, chunk); });
         norm.applyToOperands(operands, depth, first);
+#pragma unroll
+        for (int part = 0; part < Tile::kParts; part++) Tile::arrange(operands[part]);
 #pragma unroll
         for (int tile = 0; tile < kBatchTiles; tile++) {
           if (batch + tile >= share_.tiles) break;
@@ -74,14 +76,10 @@ class StreamedGemm {
                                   float (&sums)[4]) {
     Tile weights;
     weights.load(tile);
-    float parts[2][4] = {};  // two chains, to halve the latency
+    float chains[2][4] = {};  // two, to halve the latency
 #pragma unroll
-    for (int step = 0; step < Tile::kSteps; step++) {
-      uint32_t a[4];
-      weights.operand(step, a);
-      multiplyAdd(parts[step % 2], a, operands[step / 2][step % 2 * 2], operands[step / 2][step % 2 * 2 + 1]);
-    }
-    addScaled(sums, parts[0], scales), addScaled(sums, parts[1], scales);
+    for (int part = 0; part < Tile::kParts; part++) weights.decode(part).multiplyAdd(chains[part % 2], operands[part]);
+    addScaled(sums, chains[0], scales), addScaled(sums, chains[1], scales);
   }
 
   __device__ void publish(const float (&sums)[kBatchTiles][4]) const {
@@ -117,7 +115,7 @@ class StreamedGemm {
   const int warp_ = warpIndex();
 };
 
-template <typename Weight, bool kBlockScaled, bool kLayerNorm>
+template <typename Weight, bool kScaledByDepth, bool kLayerNorm>
 __global__ void __launch_bounds__(kThreads, 2) streamedGemm(const __grid_constant__ Parameters parameters) {
   uint8_t* const memory = dynamicSharedMemory();
   auto& control = *reinterpret_cast<Control*>(memory + parameters.layout.control);
@@ -126,22 +124,28 @@ __global__ void __launch_bounds__(kThreads, 2) streamedGemm(const __grid_constan
   const Share share{ceilDivide<int>(rowTiles - blockIdx.x, gridDim.x), tilesAlongK(op.weight.dtype, op.weight.columns)};
 
   letNextKernelStart();
-  StreamedGemm<Weight, kBlockScaled, kLayerNorm>(parameters, share, control, memory).run();
+  StreamedGemm<Weight, kScaledByDepth, kLayerNorm>(parameters, share, control, memory).run();
 }
 
-template <bool kLayerNorm>
-auto kernelFor(const LinearOp& op) {
-  return op.weight.dtype == DType::bf16                 ? streamedGemm<bf16, false, kLayerNorm>
-         : op.scales.granularity == WeightScales::block ? streamedGemm<f8, true, kLayerNorm>
-                                                        : streamedGemm<f8, false, kLayerNorm>;
+struct Variant {
+  void (*kernel)(Parameters);
+  int stageBytes;
+};
+
+Variant variantFor(const LinearOp& op) {
+  return pickForWeights(op.weight.dtype, op.scales, [&]<typename Weight, bool kScaledByDepth> {
+    return Variant{op.norm.kind == Norm::layer ? streamedGemm<Weight, kScaledByDepth, true>
+                                               : streamedGemm<Weight, kScaledByDepth, false>,
+                   WeightRing<Weight, kScaledByDepth>::stageBytes(op)};
+  });
 }
 
-Layout layOut(const LinearOp& op, int rows, int sharedBytes) {
+Layout layOut(const LinearOp& op, int rows, int stageBytes, int sharedBytes) {
   const int inputBytes = kWarps * InputWindow<f8>::kBytes;
   const int sumBytes = rows * sizeof(TokenSums);
   const int stages =
-      std::min<int>(kMaxStages, (sharedBytes - inputBytes - sumBytes - normBytes(op) - sizeof(Control)) / kStageBytes);
-  const int inputs = stages * kStageBytes;
+      std::min<int>(kMaxRingBytes, sharedBytes - inputBytes - sumBytes - normBytes(op) - sizeof(Control)) / stageBytes;
+  const int inputs = stages * stageBytes;
   return {stages, inputs, inputs + inputBytes, inputs + inputBytes + sumBytes,
           inputs + inputBytes + sumBytes + normBytes(op)};
 }
@@ -149,10 +153,12 @@ Layout layOut(const LinearOp& op, int rows, int sharedBytes) {
 }  // namespace
 
 RowLaunch compileStreamedGemm(Context& context, const LinearOp& op) {
-  const auto kernel = context.load(op.norm.kind == Norm::layer ? kernelFor<true>(op) : kernelFor<false>(op));
-  return [&context, op, kernel](int rows) {
+  const Variant variant = variantFor(op);
+  context.load(variant.kernel);
+  return [&context, op, variant](int rows) {
     const Grid grid = context.oneBlockEach(kThreads);
-    context.launch(kernel, grid, {op, layOut(op, rows, grid.sharedBytes), rows, context.hopper, 1 / op.outputScale});
+    const Layout layout = layOut(op, rows, variant.stageBytes, grid.sharedBytes);
+    context.launch(variant.kernel, grid, {op, layout, rows, context.hopper, 1 / op.outputScale});
   };
 }
 

@@ -4,11 +4,14 @@
 #include <cuda.h>
 
 #include "cuda/linear/kernels.h"
+#include "cuda/linear/warpgroup/decoders.cuh"
 #include "cuda/linear/warpgroup/output_tile.cuh"
 
 namespace octavo::cuda {
 
-constexpr int kMaxWarpgroupStages = 8;  // a deeper ring's first fill delays the running kernel
+constexpr int kMaxRingTileBytes = 8 * kTileBytes;  // a deeper ring's first fill delays the running kernel
+constexpr int kMaxWarpgroupStages = kMaxRingTileBytes / sizeof(Fp4);
+constexpr int kMaxConsumers = 2;
 
 struct WarpgroupParameters {
   CUtensorMap weightMap, inputMap, residualMap, outputMap;
@@ -19,35 +22,64 @@ struct WarpgroupParameters {
   int stages;
   int splits;   // blocks of a cluster that share one tile's K
   int sharers;  // blocks of a cluster that take neighbouring weights, and each copy a part of the tokens for all
-  float outputFactor;
+  float sumFactor, outputFactor;
   int workingBlocks;  // any others only hold their place
 };
 
 struct WarpgroupBarriers {
   Barrier full[kMaxWarpgroupStages], empty[kMaxWarpgroupStages];
-  Barrier outputReady[2], partsLanded[2];  // for each consumer
+  Barrier outputReady[kMaxConsumers], partsLanded[kMaxConsumers];
 };
 
-// Shared memory holds the ring's operands, the output tiles, token scales, then the barriers.
+// Shared memory, in order.
+struct SharedParts {
+  uint8_t* ring;
+  uint8_t* outputTiles;
+  float* tokenScales;  // for each consumer
+  WarpgroupBarriers* barriers;
+  // No linear has both.
+  float* inputRatios;  // for each stage, if the input has vector scales
+  Fp4Table* fp4Table;
+};
+
 struct TileShape {
   int groups, tokens;
+  int tileBytes;  // of the weights' layout
 
   OCTAVO_SHARED constexpr int rows() const { return groups * kWarpgroupRows; }
-  OCTAVO_SHARED constexpr int weightBytes() const { return rows() * kTileRowBytes; }
-  OCTAVO_SHARED constexpr int stageBytes() const { return (rows() + tokens) * kTileRowBytes; }
+  OCTAVO_SHARED constexpr int weightBytes() const { return rows() / kTileRows * tileBytes; }
+  OCTAVO_SHARED constexpr int inputOffset() const { return roundUp(weightBytes(), 8 * kTileRowBytes); }
+  OCTAVO_SHARED constexpr int stageBytes() const { return inputOffset() + tokens * kTileRowBytes; }
   OCTAVO_SHARED constexpr int scaleBytes() const { return tokens * sizeof(float); }
   OCTAVO_SHARED constexpr int partBytes() const { return kWarpgroupRows * tokens * sizeof(float); }
   OCTAVO_SHARED int outputBytes(const LinearOp& op) const { return tokens * outputTileRowBytes(op); }
-  OCTAVO_SHARED int fixedBytes(const LinearOp& op) const {
-    return groups * (outputBytes(op) + scaleBytes()) + sizeof(WarpgroupBarriers);
+  int sharedBytes(const LinearOp& op, int stages) const {
+    const int ratioBytes = op.quantize.granularity == InputQuantization::vector ? scaleBytes() : 0;
+    return stages * (stageBytes() + ratioBytes) + groups * (outputBytes(op) + scaleBytes()) +
+           sizeof(WarpgroupBarriers) + (op.weight.dtype == DType::fp4 ? sizeof(Fp4Table) : 0);
+  }
+  __device__ SharedParts divide(uint8_t* memory, const LinearOp& op, int stages) const {
+    uint8_t* const outputTiles = memory + stages * stageBytes();
+    float* const tokenScales = reinterpret_cast<float*>(outputTiles + groups * outputBytes(op));
+    auto* const barriers = reinterpret_cast<WarpgroupBarriers*>(tokenScales + groups * tokens);
+    return {memory,
+            outputTiles,
+            tokenScales,
+            barriers,
+            reinterpret_cast<float*>(barriers + 1),
+            reinterpret_cast<Fp4Table*>(barriers + 1)};
   }
   // Registers move between whole warpgroups, so wide consumers need a whole one to take them from.
-  OCTAVO_SHARED constexpr bool borrowsRegisters() const { return groups > 1 && tokens > 128; }
+  OCTAVO_SHARED constexpr bool borrowsRegisters() const { return groups * tokens > 256; }
   OCTAVO_SHARED constexpr int threads() const {
     return groups * kWarpgroup + (borrowsRegisters() ? kWarpgroup : kWarp);
   }
   // Small tiles leave room for the next kernel to start loading its weights.
   OCTAVO_SHARED constexpr int blocksPerMultiprocessor() const { return groups * tokens <= 64 ? 2 : 1; }
+};
+
+struct DepthRange {
+  int first, end;
 };
 
 struct Tile {

@@ -94,7 +94,7 @@ class TileWriter {
         sums[run][0] *= scales.x, sums[run][1] *= scales.y, sums[run][2] *= scales.x, sums[run][3] *= scales.y;
       }
     }
-    epilogue.apply(op_, kGated, sums, op_.quantize.granularity == InputQuantization::fixed ? op_.quantize.scale : 1);
+    epilogue.apply(op_, kGated, sums, parameters_.sumFactor);
     const OutputTile<kPieceRuns, kGated> output(outputTile_ + 8 * firstRun * outputRowBytes_);
     if (op_.output.dtype == DType::f32) {
       writeDirectly<kGated, float>(tile, epilogue, firstRun, sums);
@@ -109,7 +109,7 @@ class TileWriter {
     }
   }
 
-  __device__ bool scaledByToken() const { return parameters_.inputScales != nullptr; }
+  __device__ bool scaledByToken() const { return op_.quantize.granularity == InputQuantization::token; }
   __device__ int outputByte(Tile tile) const { return (tile.firstRow / kWarpgroupRows + group_) * outputRowBytes_; }
 
   const WarpgroupParameters& parameters_;

@@ -3,35 +3,19 @@
 #include <span>
 
 #include "core/ops/linear.h"
-#include "cuda/linear/warpgroup/kernel.cuh"
+#include "cuda/linear/warpgroup/variants.h"
+#include "cuda/linear/weight_tile.cuh"
 #include "cuda/tensor_map.h"
 
 namespace octavo::cuda {
 namespace {
 
-struct Variant {
-  TileShape shape;
-  void (*kernel)(WarpgroupParameters);
-};
-
-template <typename Element, int kGroups, int kTokens, bool kBlockScaled>
-Variant variant() {
-  return {{kGroups, kTokens}, warpgroupGemm<Element, kGroups, kTokens, kBlockScaled>};
-}
-
-template <typename Element, bool kBlockScaled>
-std::span<const Variant> variantsOf() {
-  static const Variant variants[] = {
-      variant<Element, 1, 16, kBlockScaled>(),  variant<Element, 1, 32, kBlockScaled>(),
-      variant<Element, 1, 64, kBlockScaled>(),  variant<Element, 1, 128, kBlockScaled>(),
-      variant<Element, 2, 64, kBlockScaled>(),  variant<Element, 2, 128, kBlockScaled>(),
-      variant<Element, 2, 256, kBlockScaled>(), variant<Element, 2, 192, kBlockScaled>()};
-  return variants;
-}
+using Variant = WarpgroupVariant;
 
 int stagesOf(const Context& context, const LinearOp& op, TileShape shape) {
   const int sharedBytes = shape.blocksPerMultiprocessor() == 2 ? kHalfSharedBytes : context.sharedBytesPerBlock;
-  return std::min(kMaxWarpgroupStages, (sharedBytes - shape.fixedBytes(op)) / shape.stageBytes());
+  const int fixedBytes = shape.sharedBytes(op, 0), stageBytes = shape.sharedBytes(op, 1) - fixedBytes;
+  return std::min(kMaxRingTileBytes / shape.tileBytes, (sharedBytes - fixedBytes) / stageBytes);
 }
 
 struct Choice {
@@ -56,14 +40,15 @@ Choice estimate(const Context& context, const LinearOp& op, int rows, const Vari
   const bool partsFit = (splits - 1) * shape.partBytes() <= stagesOf(context, op, shape) * shape.stageBytes();
   if (splits > 1 && (waves > 1 || depthTiles < splits || !partsFit)) return choice;
 
-  const bool blockScaled = op.scales.granularity == WeightScales::block;
-  const double products =
-      blockScaled ? 129 + shape.tokens * (0.75 * shape.groups + 0.23) : 1.13 * shape.groups * shape.tokens;
-  const double loads = 1.69 * (shape.rows() + double(tileTokens) / sharers);
+  const double tensorCores = (op.weight.dtype == DType::sparseF8 ? 0.7 : 1.13) * shape.groups * shape.tokens;
+  const double products = scaledByDepth(op.scales)        ? 129 + shape.tokens * (0.75 * shape.groups + 0.23)
+                          : op.weight.dtype == DType::fp4 ? std::max(tensorCores, 60.0 + 80 * shape.groups)
+                                                          : tensorCores;
+  const double loads = 1.69 * (shape.weightBytes() / kTileRowBytes + double(tileTokens) / sharers);
   const double gathering = splits > 1 ? 380 + 7.8 * shape.tokens * shape.groups * (splits - 1) / splits : 0;
   const double epilogue = 9.2 * shape.tokens + gathering;
   const double block = waves * (ceilDivide(depthTiles, splits) * std::max(products, loads) + epilogue);
-  const double memory = double(op.weight.rows) * depthTiles * kTileRowBytes / 3000 + epilogue;
+  const double memory = double(op.weight.rows / kTileRows) * depthTiles * shape.tileBytes / 3000 + epilogue;
   choice.time = std::max(block, memory) + 0.35 * std::min(block, memory);
   return choice;
 }
@@ -84,11 +69,11 @@ void launchChoice(Context& context, const LinearOp& op, InputScales scales, int 
   const int stages = stagesOf(context, op, shape);
 
   // Tiles are stored swizzled, so they are copied as they are, in the widest elements that a box allows.
-  const size_t streamBytes = size_t(tilesAlongK(op.weight.dtype, op.weight.columns)) * kTileBytes;
+  const size_t streamBytes = size_t(tilesAlongK(op.weight.dtype, op.weight.columns)) * shape.tileBytes;
   const CUtensorMap weightMap =
       makeTensorMap(op.weight.data, CU_TENSOR_MAP_DATA_TYPE_UINT64,
                     {streamBytes / sizeof(uint64_t), size_t(op.weight.rows / kTileRows)}, streamBytes,
-                    {kTileBytes / sizeof(uint64_t), size_t(shape.rows() / kTileRows)}, CU_TENSOR_MAP_SWIZZLE_NONE);
+                    {shape.tileBytes / sizeof(uint64_t), size_t(shape.rows() / kTileRows)}, CU_TENSOR_MAP_SWIZZLE_NONE);
   const auto mapOf = [&](const Tensor& tensor, size_t boxBytes, size_t boxTokens) -> CUtensorMap {
     if (!tensor || boxBytes == 0) return {};
     const size_t elementBytes = bytesOf(tensor.dtype);
@@ -98,23 +83,25 @@ void launchChoice(Context& context, const LinearOp& op, InputScales scales, int 
     return makeTensorMap(tensor.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, {tensor.columns * elementBytes, size_t(rows)},
                          tensor.stride * elementBytes, {boxBytes, boxTokens}, swizzle);
   };
-  Grid grid{dim3(choice.blocks), shape.threads(), size_t(stages * shape.stageBytes() + shape.fixedBytes(op))};
+  Grid grid{dim3(choice.blocks), shape.threads(), size_t(shape.sharedBytes(op, stages))};
   const int cluster = choice.splits * choice.sharers;
   if (shape.blocksPerMultiprocessor() == 2 && cluster <= 2) grid = context.oneBlockEach(shape.threads());
   grid.cluster = cluster;
+  const float sumFactor = (op.quantize.granularity == InputQuantization::fixed ? op.quantize.scale : 1) *
+                          (op.weight.dtype == DType::fp4 ? kFp4Divisor : 1);
   context.launch(choice.variant->kernel, grid,
                  {weightMap, mapOf(op.input, kTileRowBytes, choice.tileTokens / choice.sharers),
                   mapOf(op.residual, outputTileRowBytes(op), choice.tileTokens),
                   mapOf(op.output, outputTileRowBytes(op), choice.tileTokens), op, scales, rows, choice.tileTokens,
-                  stages, choice.splits, choice.sharers, 1 / op.outputScale, choice.blocks});
+                  stages, choice.splits, choice.sharers, sumFactor, 1 / op.outputScale, choice.blocks});
 }
 
 }  // namespace
 
 RowLaunch compileWarpgroupGemm(Context& context, const LinearOp& op, InputScales scales) {
-  const std::span<const Variant> variants = op.weight.dtype == DType::bf16                 ? variantsOf<bf16, false>()
-                                            : op.scales.granularity == WeightScales::block ? variantsOf<f8, true>()
-                                                                                           : variantsOf<f8, false>();
+  const std::vector<Variant> variants =
+      pickForWeights(op.weight.dtype, op.scales,
+                     [&]<typename Weight, bool kScaledByDepth> { return warpgroupVariants<Weight, kScaledByDepth>(); });
   for (const Variant& variant : variants) context.load(variant.kernel);
   return [&context, op, scales, variants](int rows) {
     launchChoice(context, op, scales, rows, choose(context, op, rows, variants));
