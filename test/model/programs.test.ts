@@ -103,10 +103,13 @@ describe("activation quantisation", () => {
 });
 
 describe("memory", () => {
-  test("is all taken before the cache, which costs what was promised", async () => {
+  test("is all taken before the cache and the history, which cost what was promised", async () => {
     const { device, model, allocationsBefore } = await compile("static");
     expect(model.blockBytes).toBe(2 * 16 * (2 * 8 * 128) * 2);
-    expect(device.bufferBytes.slice(allocationsBefore)).toEqual([10 * model.blockBytes]);
+    expect(device.bufferBytes.slice(allocationsBefore)).toEqual([
+      10 * model.blockBytes,
+      (128 + 1) * model.positionBytes,
+    ]);
   });
 
   test("for activations is one arena, which layers reuse", async () => {

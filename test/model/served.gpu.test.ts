@@ -1,7 +1,8 @@
 import { describe } from "vitest";
 import { loadAddon } from "../../src/program/addon.js";
 import { testRowParallelBias } from "../layers/row-parallel-bias.js";
-import { testServedModels } from "./served.js";
+import { HYBRID_FIXTURES, MOE_FIXTURES } from "../support/fixtures.js";
+import { testServedFixtures, testServedModels } from "./served.js";
 
 describe.skipIf(loadAddon().probeCuda().cards.length === 0)("on CUDA", () => {
   testRowParallelBias("cuda");
@@ -22,6 +23,21 @@ describe.skipIf(loadAddon().probeCuda().cards.length === 0)("on CUDA", () => {
       { architecture: "granite", format: "channel" },
       { architecture: "qwen2", format: "block16", config: { hidden_size: 328, head_dim: 64, intermediate_size: 200 } },
       { architecture: "qwen3", format: "block", flags: ["--max-num-batched-tokens", "7"] },
+    ]));
+
+  describe.concurrent.each([...MOE_FIXTURES, ...HYBRID_FIXTURES])("fixture", (family) =>
+    testServedFixtures("cuda", 1, [
+      [family, "bf16"],
+      [family, "block"],
+      [family, "block", "--max-num-batched-tokens", "7"],
+    ]),
+  );
+
+  describe("fixtures on two ranks", () =>
+    testServedFixtures("cuda", 2, [
+      ["kimi_linear", "block"],
+      ["qwen3_5", "bf16"],
+      ["deepseek_v2", "bf16", "--enable-expert-parallel"],
     ]));
 
   // Ranks that share a card take turns at it, so these run one at a time.

@@ -9,7 +9,7 @@ import { listCatalogue } from "../../src/model/catalogue.js";
 import { isCatalogued, readModelSource, withOverrides } from "../../src/model/source.js";
 import { summarizeModel } from "../../src/model/summary.js";
 import { compressedTensors, TEST_FORMATS } from "../support/checkpoint-formats.js";
-import { TEST_ARCHITECTURES } from "../support/checkpoints.js";
+import { TEST_ARCHITECTURES, type TestConfig } from "../support/checkpoints.js";
 import { scratchFolders } from "../support/scratch-folders.js";
 
 const newFolder = scratchFolders();
@@ -58,7 +58,7 @@ describe("what is not supported is refused by name", () => {
   const channel = compressedTensors({ strategy: "channel" }, null);
   const quantized = (config: object) => ({ quantization_config: config });
   test.each([
-    [{ model_type: "mamba" }, /model_type is "mamba", which is not supported \(supported: gpt2, .*qwen3\)/],
+    [{ model_type: "mamba" }, /model_type is "mamba", which is not supported \(supported: .*gpt2, .*qwen3.*\)/],
     [{ model_type: "constructor" }, /model_type is "constructor"/],
     [{ hidden_act: "mish" }, /hidden_act is "mish"/],
     [{ rope_scaling: { type: "longrope" } }, /rope_scaling\.type is "longrope"/],
@@ -151,10 +151,8 @@ describe("the catalogue", () => {
     await expect(readModelSource({ name: "llama", dummy: true })).rejects.toThrow(/which has .*llama-3\.1-8b/);
   });
 
-  test.each(listCatalogue())("$name is served, or refused for its architecture", ({ config }) => {
-    const summarizeEntry = () => summarizeModel({ config, dummy: true });
-    if (String(config.model_type) in TEST_ARCHITECTURES)
-      expect(summarizeEntry().vocabularySize).toBe(config.vocab_size);
-    else expect(summarizeEntry).toThrow(`model_type is "${config.model_type}", which is not supported`);
+  test.each(listCatalogue())("$name is served", ({ config }) => {
+    const { vocab_size } = (config.text_config ?? config) as TestConfig;
+    expect(summarizeModel({ config, dummy: true }).vocabularySize).toBe(vocab_size);
   });
 });
