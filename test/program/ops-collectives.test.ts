@@ -17,7 +17,7 @@ interface Job {
   rounds: number;
 }
 
-function makeGroup(size: number, kernels?: string) {
+function makeGroup(size: number, kernels?: string, sockets?: Int32Array[]) {
   const state = new Uint8Array(new SharedArrayBuffer(loadAddon().groupStateBytes));
   const abort = new Int32Array(new SharedArrayBuffer(4));
   const start = async (rank: number, job: Job) => {
@@ -26,7 +26,7 @@ function makeGroup(size: number, kernels?: string) {
       limits: LIMITS,
       threads: 2,
       kernels,
-      groups: { tensor: { rank, size, state } },
+      groups: { tensor: { rank, size, state, sockets: sockets?.[rank] } },
       abort,
     };
     const worker = new Worker(new URL("ops/rank-worker.js", import.meta.url), { workerData: { options, ...job } });
@@ -83,6 +83,43 @@ test.each([44, 100_000])("allGather sets three ranks' live rows of %i side by si
     for (const [rank, input] of inputs.entries()) expected.set(rowOf(input, row), (3 * row + rank) * columns);
   }
   for (const { bytes } of outcomes) expectSame(bytes?.subarray(inputBytes), "f32", expected);
+});
+
+describe("over sockets", () => {
+  const [rows, columns] = [700, 584];
+  const inputs = [0, 1].map((rank) => randomTensor("f32", rows, columns, rank));
+  const tensor = denseTensor(0, "f32", rows, columns);
+  const [first, second] = inputs.map(valuesOf);
+  const live = (rows - 1) * columns;
+
+  // Each rank has more to send than a socket holds.
+  function runPair(opOf: (rank: number) => Op) {
+    const [a, b] = loadAddon().createSocketPair();
+    const group = makeGroup(2, undefined, [Int32Array.of(0, a), Int32Array.of(b, 0)]);
+    const job = { outputBytes: 0, step: decodeStep(rows - 1), rounds: 3 };
+    return Promise.all(inputs.map(({ bytes }, rank) => group.start(rank, { ...job, op: opOf(rank), input: bytes })));
+  }
+
+  test("a receive gets the live rows of the matching send", async () => {
+    const op = (rank: number): Op => ({ op: rank ? "receive" : "send", group: "tensor", peer: 1 - rank, tensor });
+    const expected = second.map((value, index) => (index < live ? first[index] : value));
+    expectSame((await runPair(op))[1].bytes, "f32", expected);
+  });
+
+  test("an all-reduce sums them", async () => {
+    const [, { bytes }] = await runPair(() => ({ op: "allReduce", group: "tensor", tensor }));
+    expectSame(
+      bytes,
+      "f32",
+      second.map((value, index) => (index < live ? first[index] + value : value)),
+    );
+  });
+
+  test("a peer outside the group is refused", async () => {
+    for (const { error } of await runPair((rank) => ({ op: "send", group: "tensor", peer: 2 * rank, tensor }))) {
+      expect(error).toMatch(/the group has no other rank/);
+    }
+  });
 });
 
 describe("the abort word", () => {

@@ -1,16 +1,29 @@
 /** Whole servers as nodes on loopback. CPU ranks go through all that CUDA ranks do, but for NCCL itself. */
 
+import { writeFileSync } from "node:fs";
+import { join } from "node:path";
 import { describe, expect, test } from "vitest";
-import { greedy, ON_CPU, openStream, PATIENCE, promptOf, sabotage, serve, writeQuickModel } from "../e2e/helpers.js";
+import {
+  greedy,
+  ON_CPU,
+  openStream,
+  PATIENCE,
+  promptOf,
+  sabotage,
+  scratchFolder,
+  serve,
+  writeQuickModel,
+} from "../e2e/helpers.js";
 import { spawnCli } from "../support/server.js";
 import { CRAMPED, mixedReplies, planNodes } from "./support.js";
 
 const config = { hidden_size: 64, intermediate_size: 64, num_hidden_layers: 3, max_position_embeddings: 32_768 };
 const folder = await writeQuickModel({ config });
-const copy = await writeQuickModel({ config, files: 2 });
 const endless = greedy(promptOf(4), 20_000);
 
 test("three nodes that split two stages of three ranks give one machine's bits, and stop together", async () => {
+  const gpt2 = { architecture: "gpt2", config: { n_embd: 64 } } as const;
+  const [folder, copy] = [await writeQuickModel(gpt2), await writeQuickModel({ ...gpt2, files: 2 })];
   const nodes = await planNodes(folder, 3, [...CRAMPED, "-tp", "3", "-pp", "2"]);
   const others = [1, 2].map((node) => nodes.spawn(node, copy));
   const [leader, alone] = await Promise.all([nodes.lead(), serve(folder, [...CRAMPED, "-tp", "3"])]);
@@ -42,6 +55,18 @@ describe("a lost node", () => {
     await expect(stream.text).rejects.toThrow("rank 1 failed");
     expect(await leader.exited).toBe(1);
     expect(leader.log()).toContain(`Rank 1 failed: node 1 was lost: ${cause}`);
+  });
+
+  test("is named on every node when one of its ranks throws", async () => {
+    const trigger = join(scratchFolder(), "trigger");
+    const nodes = await planNodes(folder, 2, ["-pp", "2"], sabotage({ fault: { rank: 1, kind: "throw", trigger } }));
+    const both = [nodes.spawn(1), await nodes.lead()] as const;
+    writeFileSync(trigger, "");
+    expect((await both[1].post("/v1/completions", endless)).status).toBe(500);
+    for (const node of both) {
+      expect(await node.exited).toBe(1);
+      expect(node.log()).toContain("Rank 1 failed: injected fault");
+    }
   });
 
   test("ends the others when it is node 0, and they are idle", async () => {

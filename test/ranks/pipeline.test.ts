@@ -4,21 +4,17 @@ import { readModelSource } from "../../src/model/source.js";
 import { queueSteps } from "../../src/ranks/queued-steps.js";
 import { listGroups } from "../../src/ranks/topology.js";
 import { scratchFolder, serve } from "../e2e/helpers.js";
-import { type TestCheckpointOptions, writeTestCheckpoint } from "../support/checkpoints.js";
+import { writeTestCheckpoint } from "../support/checkpoints.js";
 import { GPU_TRAITS, ListingDevice, testPlan } from "../support/listing-device.js";
 import { scalar } from "../support/stored-tensors.js";
 import { CRAMPED, mixedReplies } from "./support.js";
 
 const ALONE = { rank: 0, size: 1 };
 
-test.each<[number, number, TestCheckpointOptions]>([
-  [1, 3, { architecture: "qwen2", format: "block", config: { num_hidden_layers: 4, hidden_size: 136, head_dim: 16 } }],
-  [2, 2, { architecture: "gpt2", format: "bf16", config: { n_embd: 64 } }],
-])("%i tensor ranks in each of %i stages give the bits of one stage", async (ranks, stages, options) => {
-  const { folder } = await writeTestCheckpoint(scratchFolder(), options);
-  const [whole, staged] = await Promise.all(
-    [1, stages].map((count) => serve(folder, [...CRAMPED, "-tp", `${ranks}`, "-pp", `${count}`])),
-  );
+test("three stages with a tied embedding give the bits of one", async () => {
+  const config = { num_hidden_layers: 4, hidden_size: 136, head_dim: 16 };
+  const { folder } = await writeTestCheckpoint(scratchFolder(), { architecture: "qwen2", format: "block", config });
+  const [whole, staged] = await Promise.all(["1", "3"].map((stages) => serve(folder, [...CRAMPED, "-pp", stages])));
   expect(await mixedReplies(staged)).toEqual(await mixedReplies(whole));
   expect(await staged.metric("vllm:num_preemptions_total")).toBeGreaterThan(0);
 });

@@ -82,6 +82,21 @@ export function defineLookupCases(define: DefineCase) {
     }
   });
 
+  describe("recordTokens", () => {
+    define("writes the new tokens and no others", {}, (bed, capture) => {
+      const known = Array.from({ length: SLOTS }, (_, slot) => tokens(HISTORY_LENGTH, 10 + slot));
+      const history = bed.dense(hostTensor("i32", SLOTS, Float32Array.from(known.flat())));
+      for (const sequences of EMBED_STEPS) {
+        for (const { slot, newTokens, newTokenPosition } of sequences) {
+          known[slot].splice(newTokenPosition, newTokens.length, ...newTokens);
+        }
+        const captured = capture && sequences.every(({ rows }) => rows === 1);
+        bed.run([{ op: "recordTokens", history }], buildStep(sequences), captured);
+        expectRows(bed, history, SLOTS, (slot) => ({ values: known[slot] }));
+      }
+    });
+  });
+
   describe("addBias", () => {
     for (const columns of [72, 6144]) {
       define(`columns=${columns}`, {}, (bed, capture) => {
