@@ -1,5 +1,6 @@
 import { once } from "node:events";
 import { createSecureServer, type Http2Session, type IncomingHttpHeaders, type ServerHttp2Stream } from "node:http2";
+import { createServer } from "node:net";
 import type { Duplex } from "node:stream";
 import { setTimeout } from "node:timers/promises";
 import { Connection, SESSION_OPTIONS, splice } from "./connection.js";
@@ -33,14 +34,16 @@ export class Hub implements Link {
 
   async open(): Promise<void> {
     const { address, port, count, joinTimeoutSeconds } = this.settings;
-    await once(this.server.listen(port, address), "listening").catch(({ message }) => {
+    // Apart from the server, since closing that also winds up its sessions in newer versions of Node.
+    const listener = createServer((socket) => this.server.emit("connection", socket));
+    await once(listener.listen(port, address), "listening").catch(({ message }) => {
       throw new Error(
         `Cannot listen on ${address}:${port} (${message}). ` +
           "On node 0, --master-addr must be an address of this machine, and --master-port a free port.",
       );
     });
     await Promise.race([once(this.server, "complete"), setTimeout(1000 * joinTimeoutSeconds)]);
-    this.server.close();
+    listener.close();
     const missing = [...Array(count).keys()].filter((node) => node > 0 && !this.joined.has(node));
     if (missing.length === 0) return;
     throw new Error(`Node ${missing.join(" and node ")} did not join ${address}:${port} in ${joinTimeoutSeconds} s.`);
