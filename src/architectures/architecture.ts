@@ -1,7 +1,18 @@
 import type { Config } from "../checkpoint/config.js";
-import type { Decoder } from "../layers/decoder.js";
+import type { Decoder, DecoderLayer } from "../layers/decoder.js";
 import type { Shard } from "../layers/shard.js";
-import { ROW_GROUP } from "../program/ops.js";
+import { type Norm, ROW_GROUP } from "../program/ops.js";
+import type { StoredLinear } from "../quant/stored-linear.js";
+
+/** A layer that was trained with the model to predict one token further. */
+export interface MtpLayer {
+  embeddingNorm: Norm;
+  hiddenNorm: Norm;
+  /** From what those two give, side by side. */
+  projection: StoredLinear;
+  blocks: DecoderLayer;
+  finalNorm: Norm;
+}
 
 /** A model as its config describes it. Reading it checks the whole config, before any weight is touched. */
 export interface Architecture {
@@ -13,6 +24,8 @@ export interface Architecture {
   /** Tensors that checkpoints carry and the model does not need. */
   skipped: RegExp;
   build(shard: Shard): Decoder;
+  /** For a family whose checkpoints carry one. */
+  buildMtp?(shard: Shard): MtpLayer;
 }
 
 export const LAYER_LIMIT = { most: 1024 };

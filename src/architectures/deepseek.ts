@@ -34,6 +34,7 @@ const V3: Generation = {
 };
 
 const QUERY_RANK = 1536;
+const MTP = { embeddingNorm: "enorm", hiddenNorm: "hnorm", projection: "eh_proj", finalNorm: "shared_head.norm" };
 
 function readExperts(
   config: Config,
@@ -85,7 +86,10 @@ function deepseek(config: Config, generation: Generation): Architecture {
   const predictors = config.count("num_nextn_predict_layers", 1, { least: 0, most: 16 });
   const predictorLayers = Array.from({ length: predictors }, (_, index) => stack.layerCount + index);
   const skipped = new RegExp(`^model\\.layers\\.(${predictorLayers.join("|")})\\.`);
-  return stack.architecture({ maxPositions: table.maxPositions, heads: shape.heads, skipped }, (layer) => [
+  const predictor = `model.layers.${stack.layerCount}`;
+  const buildMtp: Architecture["buildMtp"] = (shard) =>
+    stack.mtp(shard, predictor, MTP, stack.layer(shard, predictor, [attention, experts]));
+  return stack.architecture({ maxPositions: table.maxPositions, heads: shape.heads, skipped, buildMtp }, (layer) => [
     attention,
     layer < denseLayers ? llamaMlp(stack) : experts,
   ]);

@@ -3,6 +3,7 @@ import { Attention, type AttentionSpec, type HeadShape, stackedHeads } from "../
 import { ACTIVATIONS, type ChannelRows, Mlp } from "../layers/mlp.js";
 import type { MoeSpec } from "../layers/moe.js";
 import { readRope } from "../layers/rope.js";
+import type { Shard } from "../layers/shard.js";
 import type { Norm } from "../program/ops.js";
 import type { ModuleReader, StoredLinear } from "../quant/reader.js";
 import { type Architecture, checkWidth, HEAD_LIMIT } from "./architecture.js";
@@ -17,6 +18,8 @@ export interface LlamaVariant {
   headNorms?: boolean;
   /** `q_proj` holds a gate behind each head's query. */
   gated?: boolean;
+  /** How many hidden states, side by side, attention reads. */
+  inputs?: number;
   /** How many keys a query sees; 0 means all. */
   window?: (layer: number) => number;
   gains?: { embedding: number; scores: number; branch: number; logits: number };
@@ -25,7 +28,7 @@ export interface LlamaVariant {
 }
 
 export interface LlamaAttention extends Pick<Architecture, "heads" | "maxPositions"> {
-  withWindow(window: number): BlockBuilder;
+  withWindow(window: number): (shard: Shard, layer: string, norm?: Norm) => Attention;
 }
 
 function readHeads(config: Config, hidden: number, defaultSize?: number): HeadShape {
@@ -72,29 +75,27 @@ export function llamaAttention(stack: Stack, variant: LlamaVariant): LlamaAttent
   const shape = readHeads(config, hidden, defaults.headSize);
   const positions = config.count("max_position_embeddings", defaults.maxPositions ?? 2048);
   const table = readRope(config, shape.headSize, positions, defaults.rotatedShare);
-  const withWindow =
-    (window: number): BlockBuilder =>
-    (shard, layer, norm) => {
-      const { modules } = shard;
-      const name = `${layer}.self_attn`;
-      const read: ReadProjection = (module, rows) =>
-        modules.linear(module, { rows, columns: hidden }, biases.qkv ?? false);
-      const headNorm = (module: string): Norm | undefined =>
-        variant.headNorms ? stack.norm(shard, `${name}.${module}`, shape.headSize) : undefined;
-      const outputShape = { rows: hidden, columns: shape.heads * shape.headSize };
-      return new Attention(shard, {
-        name,
-        ...shape,
-        norm,
-        ...readQkv(modules, name, shape, gated, read),
-        output: modules.linear(`${name}.o_proj`, outputShape, biases.output ?? false),
-        queryNorm: headNorm("q_norm"),
-        keyNorm: headNorm("k_norm"),
-        rope: { frequencies: shard.memory.floats(table.frequencies), gain: table.gain },
-        scale: variant.gains?.scores ?? shape.headSize ** -0.5,
-        window,
-      });
-    };
+  const withWindow: LlamaAttention["withWindow"] = (window) => (shard, layer, norm) => {
+    const { modules } = shard;
+    const name = `${layer}.self_attn`;
+    const read: ReadProjection = (module, rows) =>
+      modules.linear(module, { rows, columns: (variant.inputs ?? 1) * hidden }, biases.qkv ?? false);
+    const headNorm = (module: string): Norm | undefined =>
+      variant.headNorms ? stack.norm(shard, `${name}.${module}`, shape.headSize) : undefined;
+    const outputShape = { rows: hidden, columns: shape.heads * shape.headSize };
+    return new Attention(shard, {
+      name,
+      ...shape,
+      norm,
+      ...readQkv(modules, name, shape, gated, read),
+      output: modules.linear(`${name}.o_proj`, outputShape, biases.output ?? false),
+      queryNorm: headNorm("q_norm"),
+      keyNorm: headNorm("k_norm"),
+      rope: { frequencies: shard.memory.floats(table.frequencies), gain: table.gain },
+      scale: variant.gains?.scores ?? shape.headSize ** -0.5,
+      window,
+    });
+  };
   return { heads: shape.heads, maxPositions: table.maxPositions, withWindow };
 }
 

@@ -92,6 +92,13 @@ function feedForward(stack: Stack, layer: number, generation: Generation): Block
   return stack.experts({ ...experts, shared: { module: "shared_expert", width, gate: "shared_expert_gate" } });
 }
 
+const MTP = {
+  embeddingNorm: "pre_fc_norm_embedding",
+  hiddenNorm: "pre_fc_norm_hidden",
+  projection: "fc",
+  finalNorm: "norm",
+};
+
 /** A checkpoint that also sees images keeps the text model in a module, and its config in a section. */
 function qwenHybrid(whole: Config, generation: Generation): Architecture {
   const config = whole.has("text_config") ? whole.section("text_config") : whole;
@@ -108,7 +115,14 @@ function qwenHybrid(whole: Config, generation: Generation): Architecture {
   const interval = config.count("full_attention_interval", 4);
   const recurrent = readRecurrentLayers(config, stack.layerCount, (layer) => (layer + 1) % interval !== 0);
   const delta = deltaNet(stack, generation);
-  return stack.architecture({ ...facts, skipped: /^(mtp|model\.visual)\./ }, (layer) => [
+  const buildMtp: Architecture["buildMtp"] = (shard) =>
+    stack.mtp(
+      shard,
+      "mtp",
+      MTP,
+      stack.layer(shard, "mtp.layers.0", [withWindow(0), feedForward(stack, 0, generation)]),
+    );
+  return stack.architecture({ ...facts, buildMtp, skipped: /^(mtp|model\.visual)\./ }, (layer) => [
     recurrent[layer] ? delta : withWindow(0),
     feedForward(stack, layer, generation),
   ]);

@@ -5,7 +5,7 @@ import { rmsNorm } from "../layers/norm.js";
 import type { Shard } from "../layers/shard.js";
 import { Vocabulary } from "../layers/vocabulary.js";
 import type { Norm } from "../program/ops.js";
-import { type Architecture, checkWidth, LAYER_LIMIT } from "./architecture.js";
+import { type Architecture, checkWidth, LAYER_LIMIT, type MtpLayer } from "./architecture.js";
 
 /** Builds one block of the layer called `layer`, with the norm that comes before the block. */
 export type BlockBuilder = (shard: Shard, layer: string, norm: Norm) => Block;
@@ -54,9 +54,26 @@ export class Stack {
     return plan.map((build, index) => build(shard, name, this.norm(shard, `${name}.${LAYER_NORMS[index]}`)));
   }
 
+  /** `names` are modules inside `root`. */
+  mtp(
+    shard: Shard,
+    root: string,
+    names: Omit<Record<keyof MtpLayer, string>, "blocks">,
+    blocks: DecoderLayer,
+  ): MtpLayer {
+    const norm = (module: string): Norm => this.norm(shard, `${root}.${module}`);
+    return {
+      embeddingNorm: norm(names.embeddingNorm),
+      hiddenNorm: norm(names.hiddenNorm),
+      projection: shard.modules.head(`${root}.${names.projection}`, { rows: this.hidden, columns: 2 * this.hidden }),
+      blocks,
+      finalNorm: norm(names.finalNorm),
+    };
+  }
+
   /** Plans every layer now, so that a fault in the config shows before any weight is read. */
   architecture(
-    facts: Pick<Architecture, "maxPositions" | "heads"> & { skipped?: RegExp },
+    facts: Pick<Architecture, "maxPositions" | "heads" | "buildMtp"> & { skipped?: RegExp },
     planLayer: (layer: number) => LayerPlan,
   ): Architecture {
     const { config, variant, hidden, layerCount } = this;

@@ -9,6 +9,8 @@ export class Config {
   constructor(
     private readonly values: JsonObject,
     private readonly prefix = "",
+    /** What errors call it. */
+    private readonly origin = "config.json",
   ) {}
 
   has(key: string): boolean {
@@ -46,6 +48,10 @@ export class Config {
     return this.read(key, fallback, (value) => typeof value === "boolean", "true or false");
   }
 
+  text(key: string): string {
+    return this.read<string>(key, undefined, (value) => typeof value === "string" && value !== "", "some text");
+  }
+
   list(key: string): unknown[] {
     return this.read<unknown[]>(key, undefined, Array.isArray, "a list");
   }
@@ -64,11 +70,11 @@ export class Config {
 
   /** An absent section is empty. */
   section(key: string): Config {
-    return new Config(this.read(key, {}, isJsonObject, "an object"), `${this.prefix}${key}.`);
+    return new Config(this.read(key, {}, isJsonObject, "an object"), `${this.prefix}${key}.`, this.origin);
   }
 
   error(key: string, problem: string): UserError {
-    return new UserError(`config.json: ${this.prefix}${key} ${problem}`);
+    return new UserError(`${this.origin}: ${this.prefix}${key} ${problem}`);
   }
 
   private quote(key: string): string {

@@ -28,6 +28,16 @@ function serveCommand(): Command {
     .action(async (options: SweepOptions) => (await import("../bench/serve/run.js")).runSweep(options));
 }
 
+function draftsCommand(): Command {
+  return new Command("drafts")
+    .description("measure a server's speculation on chat, code editing and a quoted passage")
+    .option("--url <url>", "the server, with no other clients", "http://127.0.0.1:8000")
+    .option("--api-key <key>", "the server's key")
+    .option("--max-tokens <tokens>", "the longest reply", count, 160)
+    .option("--repeats <count>", "timed repeats, of which the median is reported", count, 3)
+    .action(async (options) => (await import("../bench/drafts/run.js")).runDraftBench(options));
+}
+
 function plotCommand(): Command {
   return new Command("plot")
     .description("draw saved runs as the series of one plot")
@@ -87,6 +97,7 @@ export function benchCommand(): Command {
   return new Command("bench")
     .description("measure a server or the kernels")
     .addCommand(serveCommand())
+    .addCommand(draftsCommand())
     .addCommand(kernelsCommand())
     .addCommand(gemmCommand())
     .addCommand(plotCommand());

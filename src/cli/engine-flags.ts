@@ -1,9 +1,11 @@
 /** The flags that decide where and how the model runs. */
 
 import { type Command, Option } from "commander";
+import type { JsonObject } from "../checkpoint/json.js";
+import { readSpeculativeConfig, type SpeculativeConfig } from "../drafters/config.js";
 import type { MethodName } from "../quant/method-names.js";
 import type { EngineSettings } from "../ranks/settings.js";
-import { integerFrom, listOf, numberWhere } from "./values.js";
+import { integerFrom, listOf, mergedJson, numberWhere } from "./values.js";
 
 export interface EngineFlags {
   quantization?: MethodName;
@@ -28,6 +30,9 @@ export interface EngineFlags {
   kvCacheDtype: "auto" | "fp8" | "fp8_e4m3";
   enablePrefixCaching: boolean;
   stepTimeout?: number;
+  speculativeConfig?: JsonObject;
+  /** What that says. */
+  speculative: SpeculativeConfig;
 
   nnodes: number;
   nodeRank: number;
@@ -94,6 +99,11 @@ function addSchedulerFlags(command: Command): void {
     .addOption(choice("--kv-cache-dtype <type>", "fp8 halves the KV cache", ["auto", "fp8", "fp8_e4m3"]))
     .addOption(new Option("--enable-prefix-caching").default(true).hideHelp())
     .option("--no-enable-prefix-caching", "compute every prompt in full")
+    .option(
+      "--speculative-config <json>",
+      'draft tokens and verify them, such as {"method":"ngram"}; also -sc',
+      mergedJson,
+    )
     .addOption(
       new Option("--step-timeout <seconds>", "a longer step is a hang (default: 60 on CUDA, 300 on CPU)")
         .argParser(numberWhere((value) => value > 0, "seconds above 0"))
@@ -138,7 +148,11 @@ export function settleEngineFlags(command: Command, given: EngineFlags): Partial
   if (nodeRank >= nnodes) command.error(`error: --node-rank must be below --nnodes, which is ${nnodes}.`);
   if (given.headless && nodeRank === 0)
     command.error("error: node 0 serves the API. Drop --headless, or give --node-rank.");
-  return { tensorParallelSize, deterministic, headless: nodeRank > 0 };
+  const speculative = readSpeculativeConfig(given.speculativeConfig ?? { method: "none" });
+  if (speculative.speculation && stages > 1) {
+    command.error("error: a pipeline cannot speculate. Drop --speculative-config or --pipeline-parallel-size.");
+  }
+  return { tensorParallelSize, deterministic, speculative, headless: nodeRank > 0 };
 }
 
 export function engineSettings(flags: EngineFlags): EngineSettings {
@@ -159,6 +173,7 @@ export function engineSettings(flags: EngineFlags): EngineSettings {
       eager: flags.enforceEager ?? false,
       expertParallel: flags.enableExpertParallel ?? false,
       deterministic: flags.deterministic,
+      speculation: flags.speculative.speculation,
     },
     blockCount: flags.numGpuBlocksOverride,
     gpuMemoryUtilization: flags.gpuMemoryUtilization,

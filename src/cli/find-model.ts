@@ -2,7 +2,8 @@ import { existsSync } from "node:fs";
 import { join } from "node:path";
 import type { Logger } from "pino";
 import { INDEX_FILE, listWeightFiles, SINGLE_FILE } from "../checkpoint/folder.js";
-import { resolveModelFolder } from "../checkpoint/hub/resolve.js";
+import { type ResolveOptions, resolveModelFolder } from "../checkpoint/hub/resolve.js";
+import type { ModelSource } from "../model/api.js";
 import { findInCatalogue } from "../model/catalogue.js";
 import { readModelSource } from "../model/source.js";
 import { summarizeModel } from "../model/summary.js";
@@ -25,8 +26,8 @@ async function readModel(flags: ServeFlags, dummy: boolean, folder?: string): Pr
 }
 
 /** Takes all the memory to be free and the runtime to need none, so that it refuses nothing that could start. */
-async function refuseHopelessDownload(flags: ServeFlags, folder: string): Promise<void> {
-  const model = await readModel(flags, true, folder);
+async function refuseHopelessDownload(flags: ServeFlags, folder: string, drafter?: ModelSource): Promise<void> {
+  const model = { ...(await readModel(flags, true, folder)), drafter };
   if (await holdsWeights(folder)) return;
   const { estimateStart } = await import("../ranks/estimate.js");
   const settings = engineSettings(flags);
@@ -35,14 +36,29 @@ async function refuseHopelessDownload(flags: ServeFlags, folder: string): Promis
   (await estimateStart(settings, model, machine, [settings.node])).fit();
 }
 
-/** With `dummy`, it fetches no weights, and a catalogue model needs no hub. */
-export async function findModel(flags: ServeFlags, logger: Logger, dummy: boolean): Promise<Model> {
-  const { model: name, revision, downloadDir } = flags;
+/** With `dummy`, it fetches no weights, and a catalogue model needs no folder. */
+async function findFolder(
+  name: string,
+  dummy: boolean,
+  options: Omit<ResolveOptions, "weights">,
+): Promise<string | undefined> {
   const known = existsSync(name) ? undefined : findInCatalogue(name);
-  if (known && dummy) return readModel(flags, dummy);
-  const hubName = known && !name.includes("/") ? known.hubId : name;
+  if (known && dummy) return undefined;
+  return resolveModelFolder(known && !name.includes("/") ? known.hubId : name, { ...options, weights: !dummy });
+}
+
+async function findDrafter(flags: ServeFlags, logger: Logger, dummy: boolean): Promise<ModelSource | undefined> {
+  const { model: name, revision } = flags.speculative;
+  if (name === undefined) return undefined;
+  const folder = await findFolder(name, dummy, { revision, downloadDir: flags.downloadDir, logger });
+  return readModelSource({ folder, name, dummy });
+}
+
+export async function findModel(flags: ServeFlags, logger: Logger, dummy: boolean): Promise<Model> {
+  const { revision, downloadDir } = flags;
+  const drafter = await findDrafter(flags, logger, dummy);
   const checkConfig = (folder: string): Promise<unknown> =>
-    dummy ? readModel(flags, dummy, folder) : refuseHopelessDownload(flags, folder);
-  const options = { revision, downloadDir, weights: !dummy, logger, checkConfig };
-  return readModel(flags, dummy, await resolveModelFolder(hubName, options));
+    dummy ? readModel(flags, dummy, folder) : refuseHopelessDownload(flags, folder, drafter);
+  const folder = await findFolder(flags.model, dummy, { revision, downloadDir, logger, checkConfig });
+  return { ...(await readModel(flags, dummy, folder)), drafter };
 }

@@ -55,7 +55,8 @@ export async function inspect(flags: InspectFlags): Promise<void> {
   const logger = pino({ level: "warn", base: null }, process.stderr);
   const settings = engineSettings(flags);
   const { topology } = settings;
-  const { source, summary } = await findModel(flags, logger, true);
+  const model = await findModel(flags, logger, true);
+  const { source, summary } = model;
   // Stored headers say which modules are quantised. Without them, all that the config's format covers are taken to be.
   source.dummy = flags.loadFormat === "dummy" || source.folder === undefined || !(await holdsWeights(source.folder));
 
@@ -67,7 +68,7 @@ export async function inspect(flags: InspectFlags): Promise<void> {
   });
   const machine = { placement, hostBytes: availableMemoryBytes(), runtimeBytes: RUNTIME_BYTES };
   const nodes = [...Array(topology.nodes).keys()];
-  const { plan, footprints, fit } = await estimateStart(settings, { source, summary }, machine, nodes);
+  const { plan, footprints, fit } = await estimateStart(settings, model, machine, nodes);
   let size: CacheSize | undefined;
   let refusal: UserError | undefined;
   try {

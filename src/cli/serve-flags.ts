@@ -1,12 +1,12 @@
 import { existsSync } from "node:fs";
 import { Command, InvalidArgumentError, Option } from "commander";
-import { isJsonObject, type JsonObject } from "../checkpoint/json.js";
+import type { JsonObject } from "../checkpoint/json.js";
 import { DEFAULT_MAX_QUEUED_REQUESTS } from "../http/limits.js";
 import { METHOD_NAMES } from "../quant/method-names.js";
 import { REASONING_PARSERS, type ReasoningParserName } from "../text/reply/reasoning.js";
 import { TOOL_PARSER_NAMES, type ToolParserName } from "../text/tools/formats.js";
 import { addEngineFlags, choice, type EngineFlags, settleEngineFlags } from "./engine-flags.js";
-import { integerFrom, jsonObject, listOf, numberWhere, tryJson } from "./values.js";
+import { integerFrom, listOf, mergedJson, numberWhere, tryJson } from "./values.js";
 
 export const DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -57,6 +57,7 @@ const IGNORED_FLAGS = [
 const SHORT_FLAGS = new Map([
   ["-tp", "--tensor-parallel-size"],
   ["-ep", "--enable-expert-parallel"],
+  ["-sc", "--speculative-config"],
   ["-pp", "--pipeline-parallel-size"],
 ]);
 
@@ -77,16 +78,6 @@ export function normalizeServeArguments(words: readonly string[]): string[] {
     }
   }
   return normal;
-}
-
-function merge(earlier: unknown, later: unknown): unknown {
-  if (!isJsonObject(earlier) || !isJsonObject(later)) return later;
-  const merged = Object.entries(later).map(([key, value]) => [key, merge(earlier[key], value)]);
-  return { ...earlier, ...Object.fromEntries(merged) };
-}
-
-function mergedJson(text: string, earlier?: JsonObject): JsonObject {
-  return merge(earlier, jsonObject(text)) as JsonObject;
 }
 
 function origins(text: string): string[] {

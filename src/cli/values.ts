@@ -38,6 +38,17 @@ export function jsonObject(text: string): JsonObject {
   return value;
 }
 
+function merge(earlier: unknown, later: unknown): unknown {
+  if (!isJsonObject(earlier) || !isJsonObject(later)) return later;
+  const merged = Object.entries(later).map(([key, value]) => [key, merge(earlier[key], value)]);
+  return { ...earlier, ...Object.fromEntries(merged) };
+}
+
+/** For a flag that may be given several times. */
+export function mergedJson(text: string, earlier?: JsonObject): JsonObject {
+  return merge(earlier, jsonObject(text)) as JsonObject;
+}
+
 /** For a flag that takes several words, each of which may hold several values. */
 export function listOf<T>(split: Parser<T[]>): (text: string, earlier?: T[]) => T[] {
   return (text, earlier = []) => [...earlier, ...split(text)];

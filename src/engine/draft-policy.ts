@@ -7,9 +7,11 @@ export interface DraftOptions {
   most: number;
   /** Without this, every sequence gets `most` whenever there is room. */
   adaptive: boolean;
+  /** No sequence drafts while more than this many are running. */
+  mostLoad?: number;
   /** Present when drafts come from a lookup: the shortest match that is worth continuing. */
   leastMatch?: number;
-  /** Whether the drafter has recurrent state. */
+  /** Whether the drafter may have recurrent state. */
   recurrent: boolean;
   /** A first guess at how many rows cost the device as much as reading the weights. */
   freeRows: number;
@@ -67,9 +69,9 @@ export class DraftPolicy {
 
   /** Also leaves in the chunk the odds that its verdicts will bear on. */
   choose(chunk: Chunk, load: number): number {
-    const { most, adaptive, leastMatch = 0 } = this.options;
+    const { most, adaptive, mostLoad = Infinity, leastMatch = 0 } = this.options;
     const { sequence } = chunk;
-    if (sequence.match < leastMatch) return 0;
+    if (sequence.match < leastMatch || load > mostLoad) return 0;
     if (!adaptive) return most;
     const cost = this.costAt(load);
     if (cost.wantsPlainStep) return 0;

@@ -28,7 +28,7 @@ export interface AttentionSpec
     Pick<AttentionOp, "queryNorm" | "keyNorm" | "rope" | "scale" | "window"> {
   /** The module that the checkpoint keeps KV scales under. */
   name: string;
-  norm: Norm;
+  norm?: Norm;
   qkv: QueryKeyValue;
   /** A gate for each query head. Its sigmoid multiplies the head's output. */
   gate?: HeadRows;
@@ -37,7 +37,7 @@ export interface AttentionSpec
 
 /** Causal self-attention, split by heads. */
 export class Attention implements Block {
-  private readonly norm: Norm;
+  private readonly norm?: Norm;
   private readonly qkv: ColumnParallelLinear;
   private readonly op: Omit<AttentionOp, "qkv" | "output">;
   private readonly output: OutputProjection;
@@ -75,9 +75,9 @@ export class Attention implements Block {
     };
   }
 
-  /** hidden + gain · attention(norm(hidden)). */
-  forward(recorder: Recorder, hidden: Tensor, gain: number): Tensor {
-    const qkv = this.qkv.forward(recorder, hidden, this.norm);
+  /** hidden + gain · attention(norm(input)). */
+  forward(recorder: Recorder, hidden: Tensor, gain: number, input = hidden): Tensor {
+    const qkv = this.qkv.forward(recorder, input, this.norm);
     return this.output.forward(recorder, (output) => recorder.add({ ...this.op, qkv, output }), hidden, gain);
   }
 }

@@ -33,7 +33,7 @@ export class Decoder {
 
   constructor(
     shard: Shard,
-    private readonly vocabulary: Vocabulary,
+    readonly vocabulary: Vocabulary,
     layerCount: number,
     buildLayer: LayerBuilder,
     /** Multiplies what each block adds to the residual stream. */
@@ -47,13 +47,27 @@ export class Decoder {
     }
   }
 
-  forward(recorder: Recorder): void {
+  /** Runs the layers, and samples or hands over to the next stage. Returns what `run` does. */
+  forward(recorder: Recorder): Tensor[] {
+    const { vocabulary, stage } = this;
+    const streams = this.run(recorder);
+    const hidden = streams[streams.length - 1];
+    if (stage.rank === stage.size - 1) vocabulary.sample(recorder, hidden);
+    else recorder.send(hidden, stage.rank + 1);
+    return streams;
+  }
+
+  /** Returns the residual stream before each layer, and after the last. */
+  run(recorder: Recorder): Tensor[] {
     const { vocabulary, stage } = this;
     const [first, last] = [stage.rank === 0, stage.rank === stage.size - 1];
     let hidden = first ? vocabulary.embed(recorder) : recorder.receive(vocabulary.width, stage.rank - 1);
     if (last && !first) recorder.recordTokens();
-    for (const block of this.layers.flat()) hidden = block.forward(recorder, hidden, this.branchGain);
-    if (last) vocabulary.sample(recorder, hidden);
-    else recorder.send(hidden, stage.rank + 1);
+    const streams = [hidden];
+    for (const layer of this.layers) {
+      for (const block of layer) hidden = block.forward(recorder, hidden, this.branchGain);
+      streams.push(hidden);
+    }
+    return streams;
   }
 }

@@ -67,8 +67,7 @@ export class Metrics {
     for (const reason of FINISH_REASONS) this.finished.inc({ finished_reason: reason }, 0);
     for (const reason of REFUSAL_REASONS) this.refusals.inc({ reason }, 0);
     this.#watchSteps(engine);
-    if (engine.info.stateCount > 0) this.#watchStates(engine);
-    if (engine.info.mostDrafts > 0) this.#watchDrafts(engine);
+    this.#watchDrafts(engine);
     this.#watchRanks(engine);
     collectDefaultMetrics({ register: this.#registry });
   }
@@ -78,7 +77,7 @@ export class Metrics {
   }
 
   #watchSteps(engine: Engine): void {
-    const { blockSize, blockCount, prefixCaching } = engine.info;
+    const { blockSize, blockCount, stateCount, prefixCaching } = engine.info;
     const cache = {
       block_size: blockSize,
       num_gpu_blocks: blockCount,
@@ -88,6 +87,7 @@ export class Metrics {
     const running = this.#gauge("vllm:num_requests_running", "Sequences in the running batch.");
     const waiting = this.#gauge("vllm:num_requests_waiting", "Sequences waiting to run.");
     const usage = this.#gauge("vllm:kv_cache_usage_perc", "Share of KV blocks in use, from 0 to 1.");
+    const states = this.#gauge("octavo:state_usage_ratio", "Share of the recurrent state's slots in use, from 0 to 1.");
     const queries = this.#counter("vllm:prefix_cache_queries_total", "Tokens looked up in the prefix cache.");
     const hits = this.#counter("vllm:prefix_cache_hits_total", "Tokens found in the prefix cache.");
     const preemptions = this.#counter("vllm:num_preemptions_total", "Sequences put back in the queue.");
@@ -99,6 +99,7 @@ export class Metrics {
       running.set(step.running);
       waiting.set(step.waiting);
       usage.set(step.usedBlocks / blockCount);
+      states.set(step.usedStates / Math.max(stateCount, 1));
       queries.inc(step.prefixQueryTokens);
       hits.inc(step.prefixHitTokens);
       preemptions.inc(step.preemptions);
@@ -108,11 +109,6 @@ export class Metrics {
       stepTime.observe(step.deviceSeconds);
       hostGap.observe(step.hostGapSeconds);
     });
-  }
-
-  #watchStates(engine: Engine): void {
-    const usage = this.#gauge("octavo:state_usage_ratio", "Share of the recurrent state's slots in use, from 0 to 1.");
-    engine.onStep((step) => usage.set(step.usedStates / engine.info.stateCount));
   }
 
   #watchDrafts(engine: Engine): void {

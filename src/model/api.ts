@@ -1,6 +1,7 @@
 /** What a rank needs from the model, and the choices that shape it. Plans survive postMessage. */
 
 import type { Range } from "../checkpoint/range.js";
+import type { Speculation } from "../drafters/config.js";
 import type { StepLimits } from "../program/step-layout.js";
 import type { WeightTraffic } from "../program/weight-traffic.js";
 
@@ -39,6 +40,9 @@ export interface ModelPlan {
   expertParallel?: boolean;
   /** A request's results must not depend on what else is running. */
   deterministic?: boolean;
+  speculation?: Speculation;
+  /** Of a draft model or an EAGLE-3 head. */
+  drafter?: ModelSource;
 }
 
 /** What one rank's shard costs. */

@@ -1,16 +1,18 @@
 import { readArchitecture } from "../architectures/registry.js";
+import type { Checkpoint } from "../checkpoint/checkpoint.js";
 import { Config } from "../checkpoint/config.js";
 import { DummyCheckpoint } from "../checkpoint/dummy.js";
 import { openCheckpoint } from "../checkpoint/folder.js";
+import { buildDrafter } from "../drafters/build.js";
 import { UserError } from "../errors.js";
 import type { RankGroup, Shard } from "../layers/shard.js";
 import type { DeviceTraits, NativeDevice } from "../program/addon.js";
 import type { Format } from "../quant/format.js";
 import { ATTENTION_SCALE_NAMES, describeKvScales } from "../quant/kv-scales.js";
 import { recognizeFormat } from "../quant/recognize.js";
-import { runTransfers } from "../quant/transfer.js";
+import { runTransfers, type Transfer } from "../quant/transfer.js";
 import { absentDevice } from "./absent-device.js";
-import type { Footprint, LoadedModel, ModelPlan, StepRunner } from "./api.js";
+import type { Footprint, LoadedModel, ModelPlan, ModelSource, StepRunner } from "./api.js";
 import { Programs } from "./programs.js";
 import { ALONE, createShard } from "./shard.js";
 
@@ -22,14 +24,19 @@ function listNotes(plan: ModelPlan, format: Format, shard: Shard): string[] {
   return notes;
 }
 
-/** Allocates one rank's shard and records its programs, but moves no matrix. The checkpoint closes after `use`. */
+/** Allocates one rank's shard and records its programs, but moves no matrix. Its checkpoints close after `use`. */
 export async function buildModel<T>(
   device: NativeDevice,
   plan: ModelPlan,
   [group, stage]: [RankGroup, RankGroup],
-  use: (built: { shard: Shard; programs: Programs; footprint: Footprint; notes: string[] }) => Promise<T>,
+  use: (built: {
+    shard: Shard;
+    transfers: Transfer[];
+    programs: Programs;
+    footprint: Footprint;
+    notes: string[];
+  }) => Promise<T>,
 ): Promise<T> {
-  const { folder, dummy } = plan.source;
   const config = new Config(plan.source.config);
   const architecture = readArchitecture(config);
   const format = recognizeFormat(config);
@@ -37,13 +44,19 @@ export async function buildModel<T>(
     throw new UserError(`--max-model-len cannot exceed the model's ${architecture.maxPositions} learned positions`);
   }
 
-  const checkpoint = dummy || folder === undefined ? new DummyCheckpoint() : await openCheckpoint(folder);
+  const opened: Checkpoint[] = [];
+  const open = async ({ folder, dummy }: ModelSource): Promise<Checkpoint> => {
+    opened.push(dummy || folder === undefined ? new DummyCheckpoint() : await openCheckpoint(folder));
+    return opened[opened.length - 1];
+  };
   try {
+    const checkpoint = await open(plan.source);
     const shard = createShard(device, plan, group, checkpoint, format, stage);
     const decoder = architecture.build(shard);
     checkpoint.refuseUnused([architecture.skipped, ATTENTION_SCALE_NAMES]);
+    const { drafter, transfers } = await buildDrafter({ plan, architecture, format, shard, decoder }, open);
     const residentBytes = shard.memory.allocatedBytes;
-    const programs = new Programs(device, shard, decoder, plan);
+    const programs = new Programs(device, shard, decoder, plan, drafter);
     const footprint = {
       layers: decoder.layerRange,
       residentBytes,
@@ -53,9 +66,9 @@ export async function buildModel<T>(
       stateBytes: shard.states.entryBytes,
       weightTraffic: programs.weightTraffic,
     };
-    return await use({ shard, programs, footprint, notes: listNotes(plan, format, shard) });
+    return await use({ shard, transfers, programs, footprint, notes: listNotes(plan, format, shard) });
   } finally {
-    checkpoint.close();
+    for (const checkpoint of opened) checkpoint.close();
   }
 }
 
@@ -67,9 +80,9 @@ export function loadModel(
   onProgress: (fraction: number) => void,
   stage = ALONE,
 ): Promise<LoadedModel> {
-  return buildModel(device, plan, [group, stage], async ({ shard, programs, footprint, notes }) => {
+  return buildModel(device, plan, [group, stage], async ({ transfers, programs, footprint, notes }) => {
     programs.reserveScratch();
-    await runTransfers(device, shard.weights.transfers, onProgress);
+    await runTransfers(device, transfers, onProgress);
     const prepare = (blockCount: number, stateCount = 1, maxModelLength = plan.maxModelLength): StepRunner =>
       programs.prepare(blockCount, stateCount, maxModelLength);
     return { ...footprint, notes, prepare };

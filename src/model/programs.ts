@@ -1,13 +1,17 @@
+import type { Drafter } from "../drafters/drafter.js";
+import { passLimits, withPasses } from "../drafters/passes.js";
 import type { Decoder } from "../layers/decoder.js";
 import type { Shard } from "../layers/shard.js";
-import type { NativeDevice, ProgramId } from "../program/addon.js";
-import { listProgramShapes, type ProgramShape, pickProgram } from "../program/buckets.js";
-import { type BufferId, DTYPE_BYTES, type Op } from "../program/ops.js";
+import type { NativeDevice } from "../program/addon.js";
+import { listProgramShapes } from "../program/buckets.js";
+import { type BufferId, DTYPE_BYTES } from "../program/ops.js";
 import { planArena } from "../program/planner.js";
 import { Recorder } from "../program/recorder.js";
+import type { StepLimits } from "../program/step-layout.js";
 import { denseTensor } from "../program/tensors.js";
 import { type WeightTraffic, weightTrafficOf } from "../program/weight-traffic.js";
 import type { ModelPlan, StepRunner } from "./api.js";
+import { ProgramSet } from "./program-set.js";
 
 /** One rank's programs, recorded once, and the working memory that they share. */
 export class Programs {
@@ -15,27 +19,31 @@ export class Programs {
   readonly positionBytes: number;
   /** The recordings point at this object, which gets its memory once the context is known. */
   private readonly history = denseTensor(0, "i32", 1, 1);
-  private readonly shapes: ProgramShape[];
-  private readonly recordings: Op[][];
+  private readonly model: ProgramSet;
+  /** A drafter's last pass, if it has passes, and then its other passes, if they differ. */
+  private readonly passes: ProgramSet[] = [];
 
   constructor(
     private readonly device: NativeDevice,
     private readonly shard: Shard,
     decoder: Decoder,
     private readonly plan: ModelPlan,
+    drafter?: Drafter,
   ) {
     const { memory } = shard;
-    this.shapes = listProgramShapes(device.traits(), plan.limits, plan.eager);
-    this.recordings = this.shapes.map((shape) => {
-      const recorder = new Recorder(shape, plan.dtype, this.history);
-      decoder.forward(recorder);
-      return recorder.finish();
+    this.model = this.record(plan.limits, (recorder) => {
+      const streams = decoder.forward(recorder);
+      drafter?.follow(recorder, streams);
     });
-    this.weightTraffic = weightTrafficOf(this.recordings[0]);
-    const keepsHistory = this.recordings[0].some((op) => "history" in op);
+    const { draft, prepareNext } = drafter ?? {};
+    if (draft) this.passes.push(this.record(passLimits(plan.limits), draft));
+    if (draft && prepareNext) this.passes.push(this.record(passLimits(plan.limits), draft, prepareNext));
+    const [ops] = this.model.recordings;
+    this.weightTraffic = weightTrafficOf(ops);
+    const keepsHistory = ops.some((op) => "history" in op);
     this.positionBytes = keepsHistory ? plan.limits.sequences * DTYPE_BYTES.i32 : 0;
 
-    const plans = this.recordings.map(planArena);
+    const plans = [this.model, ...this.passes].flatMap((set) => set.recordings.map(planArena));
     const arena = memory.bytes(Math.max(...plans.map(({ bytes }) => bytes)));
     for (const { place } of plans) place(arena);
   }
@@ -45,21 +53,24 @@ export class Programs {
     const { memory, cache, states } = this.shard;
     const smallest = [cache.pool, states].map((pool) => pool.place(1, (bytes) => memory.bytes(bytes)));
     smallest.push(this.placeHistory(1, (bytes) => memory.bytes(bytes)));
-    this.device.release(this.compile(this.shapes.length - 1));
+    for (const set of [this.model, ...this.passes]) set.reserveScratch();
     for (const buffer of smallest) if (buffer !== undefined) this.device.free(buffer);
   }
 
   prepare(blockCount: number, stateCount: number, maxModelLength: number): StepRunner {
-    const { device, shapes } = this;
+    const { device } = this;
     this.shard.cache.pool.place(blockCount, (bytes) => device.allocate(bytes));
     this.shard.states.place(stateCount, (bytes) => device.allocate(bytes));
     this.placeHistory(maxModelLength, (bytes) => device.allocate(bytes));
-    const programs = shapes.map((_, index) => this.compile(index));
-    return {
-      run: (step) => device.run(programs[pickProgram(shapes, step)], step),
+    const runner: StepRunner = {
+      run: this.model.compile(),
       resume: (lateWords) => device.resume(lateWords),
       wait: (results) => device.wait(results),
     };
+    const [lastPass, otherPass = lastPass] = this.passes.map((set) => set.compile());
+    return lastPass
+      ? withPasses(runner, this.plan.limits, (pass, last) => (last ? lastPass : otherPass)(pass))
+      : runner;
   }
 
   /** An output on a sequence's last possible row refers to the token after it. */
@@ -70,7 +81,12 @@ export class Programs {
     return buffer;
   }
 
-  private compile(index: number): ProgramId {
-    return this.device.compile(this.recordings[index], { capture: this.shapes[index].capture });
+  private record(limits: StepLimits, ...parts: ((recorder: Recorder) => void)[]): ProgramSet {
+    const { device, plan } = this;
+    return new ProgramSet(device, listProgramShapes(device.traits(), limits, plan.eager), (shape) => {
+      const recorder = new Recorder(shape, plan.dtype, this.history);
+      for (const part of parts) part(recorder);
+      return recorder.finish();
+    });
   }
 }

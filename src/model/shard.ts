@@ -12,6 +12,19 @@ import type { ModelPlan } from "./api.js";
 
 export const ALONE: RankGroup = { rank: 0, size: 1 };
 
+/** The parts of a shard that belong to one checkpoint. */
+export function readingFrom(
+  checkpoint: Checkpoint,
+  format: Format,
+  memory: DeviceMemory,
+  { dtype, quantize }: Pick<ModelPlan, "dtype" | "quantize">,
+): Pick<Shard, "modules" | "weights"> {
+  return {
+    modules: new ModuleReader(checkpoint, format),
+    weights: new DeviceWeights(memory, { dtype, quantize: quantize && !format.quantized }),
+  };
+}
+
 export function createShard(
   device: NativeDevice,
   plan: ModelPlan,
@@ -28,8 +41,7 @@ export function createShard(
     stage,
     expertParallel: plan.expertParallel ?? false,
     memory,
-    modules: new ModuleReader(checkpoint, format),
-    weights: new DeviceWeights(memory, { dtype: plan.dtype, quantize: plan.quantize && !format.quantized }),
+    ...readingFrom(checkpoint, format, memory, plan),
     dtype: plan.dtype,
     cache: {
       pool: new CachePool(),

@@ -31,6 +31,12 @@ export class DeviceMemory {
     return tensor;
   }
 
+  integers(values: Int32Array): Tensor {
+    const tensor = this.zeros("i32", 1, values.length);
+    this.device.upload(tensor.buffer, 0, values);
+    return tensor;
+  }
+
   /** The CPU hands out pages that it does not have, and would fail only when they are touched: hence the count. */
   private reserve(bytes: number, allocate: () => BufferId): BufferId {
     this.allocatedBytes += bytes;

@@ -19,7 +19,7 @@ export class Recorder {
   constructor(
     readonly shape: ProgramShape,
     private readonly dtype: DType,
-    private readonly history: Tensor,
+    readonly history: Tensor,
   ) {}
 
   embed(op: Omit<EmbedOp, "op" | "history" | "output">): Tensor {

@@ -18,7 +18,7 @@ export interface Placement {
   /** What each card is, by its index. */
   specs: CudaCard[];
   reason: string;
-  defaults: { sequences: number; tokens: number; stepTimeoutSeconds: number };
+  defaults: { sequences: number; tokens: number; stepTimeoutSeconds: number; freeRows: number };
 }
 
 const LEAST_CAPABILITY = 80;
@@ -30,7 +30,7 @@ function onCpu(reason: string): Placement {
     cards: [],
     specs: [],
     reason,
-    defaults: { sequences: 64, tokens: 512, stepTimeoutSeconds: 300 },
+    defaults: { sequences: 64, tokens: 512, stepTimeoutSeconds: 300, freeRows: 16 },
   };
 }
 
@@ -74,6 +74,6 @@ export async function placeRanks(options: PlacementOptions, probeCuda: () => Pro
     cards,
     specs: probe.cards,
     reason: demand ? `${demand} was given` : `found ${choices}`,
-    defaults: { sequences: large ? 1024 : 256, tokens: large ? 8192 : 2048, stepTimeoutSeconds: 60 },
+    defaults: { sequences: large ? 1024 : 256, tokens: large ? 8192 : 2048, stepTimeoutSeconds: 60, freeRows: 128 },
   };
 }

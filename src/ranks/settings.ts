@@ -1,12 +1,14 @@
 import { stepLimits } from "../engine/batch.js";
 import { UserError } from "../errors.js";
 import type { ModelPlan, ModelSource, ModelSummary } from "../model/api.js";
+import { MAX_STEPS_IN_FLIGHT } from "../program/step-layout.js";
 import type { Placement, PlacementOptions } from "./placement.js";
 import type { Topology } from "./topology.js";
 
 export interface Model {
   source: ModelSource;
   summary: ModelSummary;
+  drafter?: ModelSource;
 }
 
 /** The operator's choices on one node. What is left out depends on the device or the model. */
@@ -14,7 +16,7 @@ export interface EngineSettings extends PlacementOptions {
   topology: Topology;
   node: number;
   /** These go into the plan as they are. */
-  choices: Omit<ModelPlan, "source" | "dtype" | "maxModelLength" | "limits">;
+  choices: Omit<ModelPlan, "source" | "drafter" | "dtype" | "maxModelLength" | "limits">;
   gpuMemoryUtilization: number;
   prefixCaching: boolean;
   maxModelLength?: number;
@@ -27,7 +29,8 @@ export interface EngineSettings extends PlacementOptions {
   stepTimeoutSeconds?: number;
 }
 
-export function planModel(settings: EngineSettings, { source, summary }: Model, { defaults }: Placement): ModelPlan {
+export function planModel(settings: EngineSettings, model: Model, { defaults }: Placement): ModelPlan {
+  const { source, summary, drafter } = model;
   const { topology, dtype, choices, maxModelLength = summary.maxPositions } = settings;
   if (topology.tensorRanks > summary.heads) {
     throw new UserError(
@@ -47,5 +50,7 @@ export function planModel(settings: EngineSettings, { source, summary }: Model, 
     maxModelLength,
     blockSize: choices.blockSize,
   });
-  return { ...choices, source, dtype, maxModelLength, limits };
+  const passes = choices.speculation?.method === "ngram" ? 0 : (choices.speculation?.most ?? 0);
+  limits.inFlight = MAX_STEPS_IN_FLIGHT * (1 + passes);
+  return { ...choices, source, drafter, dtype, maxModelLength, limits };
 }

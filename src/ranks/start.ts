@@ -37,9 +37,11 @@ async function startNode(options: EngineOptions): Promise<Launched & { ranks: Ra
 export async function startEngine(options: EngineOptions, onNodeLeaving: (node: number) => void): Promise<Engine> {
   const { ranks, nodes, placement, model, plan, size, stepsInFlight, steps, rankInfos } = await startNode(options);
   const { logger, prefixCaching, topology, stepTimeoutSeconds = placement.defaults.stepTimeoutSeconds } = options;
-  const { limits, blockSize } = plan;
+  const { limits, blockSize, speculation } = plan;
   const { port1: port, port2 } = new MessageChannel();
-  const scheduling = { ...size, limits, blockSize, prefixCaching, stages: topology.stages };
+  const { freeRows } = placement.defaults;
+  const drafts = speculation && { ...speculation, recurrent: speculation.method === "draft_model", freeRows };
+  const scheduling = { ...size, limits, blockSize, prefixCaching, drafts, stages: topology.stages };
   ranks.call(0, "lead", { ...scheduling, steps, stepsInFlight }, port2, nodes?.sendSteps());
   nodes?.on("leaving", onNodeLeaving);
   const { vocabularySize } = model.summary;
@@ -48,7 +50,7 @@ export async function startEngine(options: EngineOptions, onNodeLeaving: (node: 
     vocabularySize,
     maxSequences: limits.sequences,
     blockSize,
-    mostDrafts: 0,
+    mostDrafts: speculation?.most ?? 0,
     prefixCaching,
     ranks: rankInfos,
   };

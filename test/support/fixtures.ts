@@ -8,15 +8,17 @@ import type { TestTensor } from "./stored-tensors.js";
 export const MOE_FIXTURES = ["qwen3_moe", "deepseek_v2", "deepseek_v3"];
 export const HYBRID_FIXTURES = ["qwen3_next", "qwen3_5", "qwen3_5_moe", "kimi_linear"];
 
+export type FixtureTensors = Record<string, [mean: number, step: number, quantised: number, ...shape: number[]]>;
+
 interface Fixture {
   config: TestConfig;
-  tensors: Record<string, [mean: number, step: number, quantised: number, ...shape: number[]]>;
+  tensors: FixtureTensors;
   tokens: number[];
   /** Of each token after the first. */
   logprobs: number[];
 }
 
-function valuesOf(seed: number, [mean, step, quantised, ...shape]: Fixture["tensors"][string]) {
+function valuesOf(seed: number, [mean, step, quantised, ...shape]: FixtureTensors[string]) {
   const values = new Float32Array(shape.reduce((a, b) => a * b));
   for (let index = 0; index < values.length; index++) {
     let x = Math.imul(index + Math.imul(seed, 0x3c6ef35f), 0x9e3779b1);
@@ -25,6 +27,19 @@ function valuesOf(seed: number, [mean, step, quantised, ...shape]: Fixture["tens
     values[index] = mean + step * (doubled ? 2 : 1) * ((((x ^ (x >>> 13)) >>> 0) % 15) - 7);
   }
   return values;
+}
+
+export function tensorsOf(table: FixtureTensors, format: TestFormat, firstSeed = 0) {
+  const tensors = new Map<string, TestTensor>();
+  for (const [seed, [name, spec]] of Object.entries(table).entries()) {
+    const [, , quantised, ...shape] = spec;
+    const tensor: TestTensor = { dtype: "BF16", shape, values: valuesOf(firstSeed + seed, spec) };
+    if (!quantised) tensors.set(name, tensor);
+    for (const [suffix, part] of Object.entries(quantised ? TEST_FORMATS[format].encode(tensor, false).stored : {})) {
+      tensors.set(name.replace(/weight$/, suffix), part);
+    }
+  }
+  return tensors;
 }
 
 /** The weights are exact in BF16 and in FP8, so the logprobs hold for those formats alike. */
@@ -37,15 +52,7 @@ export async function writeFixture(
   const file = new URL(`../model/transformers/${family}.json`, import.meta.url);
   const { tokens, logprobs, ...fixture }: Fixture = JSON.parse(await readFile(file, "utf8"));
   const format = TEST_FORMATS[formatName];
-  const tensors = new Map<string, TestTensor>();
-  for (const [seed, [name, spec]] of Object.entries(fixture.tensors).entries()) {
-    const [, , quantised, ...shape] = spec;
-    const tensor: TestTensor = { dtype: "BF16", shape, values: valuesOf(seed, spec) };
-    if (!quantised) tensors.set(name, tensor);
-    for (const [suffix, part] of Object.entries(quantised ? format.encode(tensor, false).stored : {})) {
-      tensors.set(name.replace(/weight$/, suffix), part);
-    }
-  }
+  const tensors = tensorsOf(fixture.tensors, formatName);
   const config = { ...fixture.config, quantization_config: format.quantizationConfig };
   edit?.(tensors, config);
   await writeCheckpointFiles(folder, config, tensors);

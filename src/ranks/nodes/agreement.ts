@@ -25,7 +25,7 @@ const NAMES: Readonly<Record<string, string>> = {
 };
 
 /** Folders are each node's own affair, and the other limits follow from the settings above. */
-const IGNORED = /(^|\.)folder$|^limits\.(words|outputs)$/;
+const IGNORED = /(^|\.)folder$|^limits\.(words|outputs|inFlight)$/;
 
 function flatten(value: unknown, path = ""): [path: string, json: string][] {
   if (!isJsonObject(value)) return IGNORED.test(path) ? [] : [[path, JSON.stringify(value)]];
@@ -39,7 +39,9 @@ export function requireAgreement(settings: readonly object[]): void {
     const differences = [...new Set([...first.keys(), ...other.keys()])]
       .filter((path) => first.get(path) !== other.get(path))
       .map((path) => {
-        const name = NAMES[path] ?? path.replace("source.config.", "config.json's ");
+        const name =
+          NAMES[path] ??
+          path.replace("source.config.", "config.json's ").replace(/^speculation\./, "--speculative-config's ");
         return `${name} is ${first.get(path) ?? "absent"} on node 0 and ${other.get(path) ?? "absent"} on node ${index + 1}`;
       });
     if (differences.length === 0) continue;

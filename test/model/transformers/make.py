@@ -71,8 +71,7 @@ def values(seed, mean, step, quantised, *shape):
     return torch.from_numpy(mean + tensor)
 
 
-@torch.no_grad()
-def make(family, folder):
+def load_model(family, folder):
     settings = FAMILIES[family]
     auto = transformers.AutoModelForImageTextToText if "text_config" in settings else transformers.AutoModelForCausalLM
     auto.from_config(transformers.AutoConfig.for_model(family, **settings)).save_pretrained(folder)
@@ -82,12 +81,19 @@ def make(family, folder):
     model, report = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager",
                                          output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"], report
+    return model.eval(), tensors
+
+
+@torch.no_grad()
+def make(family, folder):
+    model, tensors = load_model(family, folder)
     ids = torch.randint(256, (1, TOKENS), generator=torch.Generator().manual_seed(0))
-    logprobs = model.eval()(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+    logprobs = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
     return {"config": json.loads((folder / "config.json").read_text()), "tensors": tensors, "tokens": ids[0].tolist(),
             "logprobs": [round(value, 5) for value in logprobs.tolist()]}
 
 
-for family in sys.argv[1:] or FAMILIES:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(__file__).with_name(f"{family}.json").write_text(json.dumps(make(family, Path(folder))))
+if __name__ == "__main__":
+    for family in sys.argv[1:] or FAMILIES:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(__file__).with_name(f"{family}.json").write_text(json.dumps(make(family, Path(folder))))
