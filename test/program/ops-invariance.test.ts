@@ -15,6 +15,7 @@ const SHAPE = { rows: 401, n: 208, k: 840 };
 const LINEARS: LinearCase[] = [
   { ...SHAPE, weights: "row", norm: "rms", output: "f32" },
   { ...SHAPE, weights: "block", gated: true, activation: "silu", output: "f32" },
+  ...(["vector", "sparse", "fp4"] as const).map((weights): LinearCase => ({ ...SHAPE, weights, output: "f32" })),
   { ...SHAPE, weights: "bf16", norm: "layer", bias: true, output: "f32" },
   { ...SHAPE, weights: "f16", input: "f32", activation: "geluTanh" },
 ];

@@ -52,7 +52,11 @@ struct PairMath {
   }
 
   // The values must fit bf16.
-  static Operand operandOf(const Floats* columns) { return (Operand)columns[0] >> 16 | (Operand)columns[1]; }
+  template <typename Run>
+  [[gnu::always_inline]] static Operand operandOf(const Run& run, int column) {
+    const __m512i low = (__m512i)run.column(column), high = (__m512i)run.column(column + 1);
+    return (Operand)_mm512_mask_alignr_epi8(high, 0x3333333333333333, low, low, 2);
+  }
 
   static Floats accumulate(Floats sums, Operand weights, Operand inputs) {
     return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)inputs);

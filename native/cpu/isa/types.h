@@ -14,7 +14,7 @@
 #include <cstring>
 
 // Every loop over rows, panels or parts must unroll for its vectors to stay in registers.
-#define OCTAVO_UNROLL _Pragma("GCC unroll 8")
+#define OCTAVO_UNROLL _Pragma("GCC unroll 16")
 
 namespace octavo::cpu {
 

@@ -1,16 +1,14 @@
 // Weights of fewer than 8 bits. Where other types have steps, a panel of these has chunks: one vector that says how to
 // read the rest, then vectors of codes. Each lane of a vector holds 32 bits of its own row.
 //
-// `pack` takes 8 columns of one lane, and says whether they were valid. `decode` hands over the values of a chunk a
-// step at a time, divided by kF8Gain. They are exact, and fit bf16.
+// `pack` takes 8 columns of one lane, and says whether they were valid. A chunk is read in runs of columns, and
+// `run(i).column(j)` gives values divided by kF8Gain. They are exact, and fit bf16.
 #pragma once
 
 #include "core/ops/linear.h"
 #include "cpu/kernels/convert.h"
 
 namespace octavo::cpu::OCTAVO_ISA {
-
-using DecodedStep = Floats[kStepDepth];
 
 constexpr int kNibblesInWord = 8;
 
@@ -27,19 +25,18 @@ struct Fp4Chunk {
     return true;
   }
 
-  template <typename Emit>
-  [[gnu::always_inline]] void decode(Emit emit) const {
-    constexpr int kWords = kFp4GroupColumns / kNibblesInWord;
-    OCTAVO_UNROLL
-    for (int group = 0; group < kStepDepth; ++group) {
-      const Floats scale = widenF8(scales, group);
-      for (int word = 0; word < kWords; ++word) {
-        const Words nibbles = codes[group * kWords + word];
-        const auto at = [&](int column) { return widenF4(nibbles >> 4 * column) * scale; };
-        emit(DecodedStep{at(0), at(1), at(2), at(3)});
-        emit(DecodedStep{at(4), at(5), at(6), at(7)});
-      }
+  struct Run {
+    static constexpr int kColumns = kFp4GroupColumns;
+    const Words* codes;
+    Floats scale;
+
+    [[gnu::always_inline]] Floats column(int index) const {
+      return widenF4(codes[index / kNibblesInWord] >> index % kNibblesInWord * 4) * scale;
     }
+  };
+
+  [[gnu::always_inline]] Run run(int index) const {
+    return {codes + index * Run::kColumns / kNibblesInWord, widenF8(scales, index)};
   }
 };
 
@@ -65,21 +62,26 @@ struct SparseChunk {
     return valid;
   }
 
-  template <typename Emit>
-  [[gnu::always_inline]] void decode(Emit emit) const {
-    const Words bits = kept;
-    OCTAVO_UNROLL
-    for (int eighth = 0; eighth < kColumns / 8; ++eighth) {
-      const F8* step = codes[eighth];
-      const Floats values[] = {widenF8(step, 0), widenF8(step, 1), widenF8(step, 2), widenF8(step, 3)};
-      OCTAVO_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const Floats first = values[2 * half], second = values[2 * half + 1], zero = {};
-        const auto has = [&](int place) { return (bits & 1u << (8 * eighth + 4 * half + place)) != 0; };
-        emit(DecodedStep{has(0) ? first : zero, has(1) ? (has(0) ? second : first) : zero,
-                         has(2) ? (has(3) ? first : second) : zero, has(3) ? second : zero});
-      }
+  struct Run {
+    static constexpr int kColumns = 8;
+    Words kept;
+    Floats values[kStepDepth];
+
+    [[gnu::always_inline]] Floats column(int index) const {
+      const int place = index % 4;
+      const Floats first = values[index / 4 * 2], second = values[index / 4 * 2 + 1];
+      const auto has = [&](int other) { return (kept & 1u << (index - place + other)) != 0; };
+      const Floats value = place == 0   ? first
+                           : place == 1 ? (has(0) ? second : first)
+                           : place == 2 ? (has(3) ? first : second)
+                                        : second;
+      return has(place) ? value : Floats{};
     }
+  };
+
+  [[gnu::always_inline]] Run run(int index) const {
+    const F8* step = codes[index];
+    return {kept >> index * Run::kColumns, {widenF8(step, 0), widenF8(step, 1), widenF8(step, 2), widenF8(step, 3)}};
   }
 };
 

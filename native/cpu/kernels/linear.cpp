@@ -155,23 +155,62 @@ class Linear {
 
   static constexpr int kParts = kStepDepth / Math::kDepth;
 
-  // Decodes whole chunks, which a span has room for.
-  static void decodeSpan(const Stored* chunks, int depth, Input* decoded)
-    requires Chunked<Stored>
-  {
-    for (int column = 0; column < depth; column += Stored::kColumns) {
-      for (int panel = 0; panel < kStripPanels; ++panel, ++chunks) {
-        auto* target = reinterpret_cast<typename Math::Operand*>(decoded + column * kStripRows + panel * kStepElements);
-        // Prefetches from the product alone would come in bursts.
-        for (size_t line = 0; line < sizeof(Stored); line += kCacheLine) {
-          __builtin_prefetch(reinterpret_cast<const char*>(chunks + stripLength<Stored>(kSpanColumns)) + line, 0, 2);
+  // Calls visit(column, panel, operand) for whole chunks, in order of depth, and fetches the next span meanwhile.
+  template <typename Visit>
+  [[gnu::always_inline]] static void forEachOperand(const Stored* chunks, int depth, Visit visit) {
+    using Run = typename Stored::Run;
+    constexpr int kRuns = Stored::kColumns / Run::kColumns;
+    constexpr int kRunBytes = kStripPanels * sizeof(Stored) / kRuns;
+    for (int first = 0; first < depth; first += Stored::kColumns, chunks += kStripPanels) {
+      const char* ahead = reinterpret_cast<const char*>(chunks + stripLength<Stored>(kSpanColumns));
+      OCTAVO_UNROLL
+      for (int run = 0; run < kRuns; ++run) {
+        OCTAVO_UNROLL
+        for (int line = 0; line < kRunBytes; line += kCacheLine)
+          __builtin_prefetch(ahead + run * kRunBytes + line, 0, 2);
+        const Run runs[kStripPanels] = {chunks[0].run(run), chunks[1].run(run), chunks[2].run(run), chunks[3].run(run)};
+        OCTAVO_UNROLL
+        for (int column = 0; column < Run::kColumns; column += Math::kDepth) {
+          OCTAVO_UNROLL
+          for (int panel = 0; panel < kStripPanels; ++panel) {
+            visit(first + run * Run::kColumns + column, panel, Math::operandOf(runs[panel], column));
+          }
         }
-        chunks->decode([&](const DecodedStep& step) {
-          for (int part = 0; part < kParts; ++part) target[part] = Math::operandOf(step + part * Math::kDepth);
-          target += kStripPanels * kParts;
-        });
       }
     }
+  }
+
+  // A span has room for its last chunk in full.
+  static void decodeSpan(const Stored* __restrict chunks, int depth, Input* __restrict decoded)
+    requires Chunked<Stored>
+  {
+    auto* operands = reinterpret_cast<typename Math::Operand*>(decoded);
+    forEachOperand(chunks, depth, [=](unsigned column, int panel, typename Math::Operand weights) {
+      operands[(column / kStepDepth * kStripPanels + panel) * kParts + column % kStepDepth / Math::kDepth] = weights;
+    });
+  }
+
+  // Says whether it took the product on. Its sums are those of `multiply`, to the bit.
+  static bool multiplyInPlace(const Product& product, const Stored* chunks)
+    requires Chunked<Stored>
+  {
+    if (product.rows > 1 || product.depth % Stored::kColumns != 0) return false;
+    const auto* input = static_cast<const Input*>(product.input);
+    Floats sums[kStripPanels] = {};
+    forEachOperand(chunks, product.depth, [&](int column, int panel, typename Math::Operand weights) {
+      sums[panel] = Math::accumulate(sums[panel], weights, Math::broadcast(input + column));
+    });
+    for (int panel = 0; panel < kStripPanels; ++panel) {
+      float* target = product.sums + panel * kLanes;
+      store(target, multiplyAdd(sums[panel], product.scales[panel], product.adds ? load(target) : Floats{}));
+    }
+    return true;
+  }
+
+  static bool multiplyInPlace(const Product& product, const Stored* span) {
+    if (!std::is_same_v<Stored, Input> && product.rows > kTileRows) return false;
+    multiplySpan(product, span);
+    return true;
   }
 
   static void decodeSpan(const Stored* weights, int depth, Input* decoded) {
@@ -214,13 +253,8 @@ class Linear {
                             .adds = column > 0,
                             .ahead = span + stripLength<Stored>(spanColumns),
                             .aheadBytes = static_cast<int>(stripLength<Stored>(depth) * sizeof(Stored))};
-      // One tile decodes plain weights in registers. More tiles share one decoding.
-      if constexpr (!Chunked<Stored>) {
-        if (std::is_same_v<Stored, Input> || rows <= kTileRows) {
-          multiplySpan(product, span);
-          continue;
-        }
-      }
+      // Few rows decode their weights in registers. More rows share one decoding.
+      if (multiplyInPlace(product, span)) continue;
       decodeSpan(span, depth, scratch.decoded);
       multiplySpan(product, scratch.decoded);
     }

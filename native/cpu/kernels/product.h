@@ -26,7 +26,10 @@ struct FloatMath {
     return widenOfPair<kLanes>(loadUnaligned<Words>(step + part / 2 * 2 * kLanes), part % 2);
   }
 
-  static Floats operandOf(const Floats* columns) { return *columns; }
+  template <typename Run>
+  [[gnu::always_inline]] static Floats operandOf(const Run& run, int column) {
+    return run.column(column);
+  }
 
   static Floats accumulate(Floats sums, Floats weights, Floats inputs) { return multiplyAdd(weights, inputs, sums); }
 };
