@@ -62,6 +62,15 @@ export async function listWeightFiles(folder: string): Promise<string[]> {
   return filesOf(await readWeightMap(folder));
 }
 
+/** Opens no weights if there is an index. */
+export async function listTensorNames(folder: string): Promise<string[]> {
+  const weightMap = await readWeightMap(folder);
+  if (weightMap.size > 0) return [...weightMap.keys()];
+  const checkpoint = await openCheckpoint(folder);
+  checkpoint.close();
+  return checkpoint.list().map((tensor) => tensor.name);
+}
+
 /** Reads only the headers. */
 export async function openCheckpoint(folder: string): Promise<Checkpoint> {
   const weightMap = await readWeightMap(folder);

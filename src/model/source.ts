@@ -3,8 +3,7 @@ import { Config } from "../checkpoint/config.js";
 import { isJsonObject, type JsonObject, readJson } from "../checkpoint/json.js";
 import { UserError } from "../errors.js";
 import type { MethodName } from "../quant/method-names.js";
-import { withModelOptFile } from "../quant/modelopt.js";
-import { checkMethod } from "../quant/recognize.js";
+import { checkMethod, withDetectedFormat } from "../quant/recognize.js";
 import type { ModelSource } from "./api.js";
 import { findInCatalogue, listCatalogue } from "./catalogue.js";
 
@@ -43,7 +42,7 @@ export function withOverrides(config: JsonObject, overrides?: JsonObject): JsonO
 }
 
 async function readConfig(folder: string): Promise<JsonObject> {
-  return withModelOptFile(await readJson(join(folder, "config.json")), folder);
+  return withDetectedFormat(await readJson(join(folder, "config.json")), folder);
 }
 
 export async function readModelSource(options: ModelSourceOptions): Promise<ModelSource> {

@@ -35,7 +35,7 @@ export function modelOpt(config: Config): Format {
 }
 
 /** Older exports declare their format only in a file of their own. */
-export async function withModelOptFile(config: JsonObject, folder: string): Promise<JsonObject> {
-  const declared = config.quantization_config ? undefined : await readOptionalJson(join(folder, QUANTIZATION_FILE));
-  return declared ? { ...config, quantization_config: { ...declared, quant_method: "modelopt" } } : config;
+export async function readModelOptFile(folder: string): Promise<JsonObject | undefined> {
+  const declared = await readOptionalJson(join(folder, QUANTIZATION_FILE));
+  return declared && { ...declared, quant_method: "modelopt" };
 }

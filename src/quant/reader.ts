@@ -69,10 +69,7 @@ export class ModuleReader {
   private read(module: string, shape: LinearShape): StoredLinear {
     for (const encoding of this.format.encodings) {
       const source = encoding.read(this.checkpoint, module, shape);
-      if (!source) continue;
-      if (!hasKernels(source)) return this.widened(source);
-      if (!this.format.quantized) this.notes.add(`The checkpoint's tensors are ${encoding.description}`);
-      return source;
+      if (source) return hasKernels(source) ? source : this.widened(source);
     }
     const name = `${module}.weight`;
     if (!this.format.quantized && this.checkpoint.peek(name)?.dtype === "F8_E4M3") {

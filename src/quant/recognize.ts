@@ -1,4 +1,5 @@
 import type { Config } from "../checkpoint/config.js";
+import type { JsonObject } from "../checkpoint/json.js";
 import { UserError } from "../errors.js";
 import { autoFp8 } from "./auto-fp8.js";
 import { blockFp8 } from "./block-fp8.js";
@@ -6,8 +7,9 @@ import { compressedTensors } from "./compressed-tensors.js";
 import { fbgemmFp8 } from "./fbgemm-fp8.js";
 import type { Format } from "./format.js";
 import type { MethodName } from "./method-names.js";
-import { modelOpt } from "./modelopt.js";
+import { modelOpt, readModelOptFile } from "./modelopt.js";
 import { UNQUANTIZED } from "./unquantized.js";
+import { detectVectorFp8 } from "./vector-fp8.js";
 
 const METHODS: Record<string, (config: Config) => Format> = {
   fp8: (config) => (config.has("weight_block_size") ? blockFp8(config) : autoFp8(config)),
@@ -18,7 +20,14 @@ const METHODS: Record<string, (config: Config) => Format> = {
 };
 
 /** Until late 2024, llm-compressor wrote the second name. */
-export const QUANTIZATION_KEYS = ["quantization_config", "compression_config"];
+const QUANTIZATION_KEYS = ["quantization_config", "compression_config"];
+
+/** Adds the format of a checkpoint whose config.json does not name it. */
+export async function withDetectedFormat(config: JsonObject, folder: string): Promise<JsonObject> {
+  if (QUANTIZATION_KEYS.some((key) => config[key] != null)) return config;
+  const detected = (await readModelOptFile(folder)) ?? (await detectVectorFp8(folder));
+  return detected ? { ...config, quantization_config: detected } : config;
+}
 
 export function recognizeFormat(config: Config): Format {
   const key = QUANTIZATION_KEYS.find((name) => config.has(name));

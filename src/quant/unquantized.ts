@@ -2,9 +2,8 @@ import type { StoredType } from "../checkpoint/stored-tensor.js";
 import type { DType } from "../program/ops.js";
 import type { Format } from "./format.js";
 import { deviceType } from "./transfer.js";
-import { VECTOR_FP8 } from "./vector-fp8.js";
 
-export const UNQUANTIZED: Format = { description: "unquantised", quantized: false, encodings: [VECTOR_FP8] };
+export const UNQUANTIZED: Format = { description: "unquantised", quantized: false, encodings: [] };
 
 export interface Precision {
   /** Of activations, and of weights that are not quantised. */

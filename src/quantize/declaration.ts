@@ -1,7 +1,7 @@
 /** The `quantization_config` of what is written. */
 
 import type { JsonObject } from "../checkpoint/json.js";
-import { TILES } from "../quant/scales.js";
+import { VECTOR_FP8 } from "../quant/vector-fp8.js";
 import { FP8_ARGUMENTS, type Target } from "./targets.js";
 
 export interface Contents {
@@ -21,10 +21,7 @@ function patternsFor(modules: readonly string[]): string[] {
 export function declare({ scheme }: Target, { sparse, ignored, uncalibrated, kvScales }: Contents): JsonObject {
   // A tied head has no tensor, but is a linear all the same.
   const ignore = [...new Set([...ignored, "lm_head"])];
-  if (!scheme) {
-    const weight_block_size = [TILES.vector.rows, TILES.vector.columns];
-    return { quant_method: "fp8", activation_scheme: "dynamic", weight_block_size, modules_to_not_convert: ignore };
-  }
+  if (!scheme) return { ...VECTOR_FP8, modules_to_not_convert: ignore };
   const { format, weights, dynamicInput, staticInput } = scheme;
   const group = (targets: string[], input_activations: JsonObject | null): JsonObject => ({
     targets,

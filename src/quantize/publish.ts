@@ -17,7 +17,7 @@ async function refuseExisting(path: string): Promise<void> {
  * Has `fill` write into a folder beside `destination`, which takes that name only once it is whole. A failure or a
  * signal leaves nothing behind.
  */
-export async function publishFolder(destination: string, fill: (folder: string) => Promise<void>): Promise<void> {
+export async function publishFolder<T>(destination: string, fill: (folder: string) => Promise<T>): Promise<T> {
   const path = resolve(destination);
   await refuseExisting(path);
   const partial = `${path}.partial-${randomBytes(4).toString("hex")}`;
@@ -32,10 +32,11 @@ export async function publishFolder(destination: string, fill: (folder: string) 
     for (const signal of STOP_SIGNALS) process.on(signal, onSignal);
     await mkdir(partial);
     created = true;
-    await fill(partial);
+    const result = await fill(partial);
     // A rename cannot replace a file, or a folder that holds anything, even if one appears after this check.
     await refuseExisting(path);
     await rename(partial, path);
+    return result;
   } catch (error) {
     if (created) remove();
     if (!(error as NodeJS.ErrnoException).syscall) throw error;

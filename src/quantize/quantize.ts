@@ -1,6 +1,4 @@
 import { existsSync } from "node:fs";
-import { readdir, readFile, stat, writeFile } from "node:fs/promises";
-import { join } from "node:path";
 import { Config } from "../checkpoint/config.js";
 import { resolveModelFolder } from "../checkpoint/hub/resolve.js";
 import { UserError } from "../errors.js";
@@ -15,19 +13,16 @@ import { summarizeModel } from "../model/summary.js";
 import { loadAddon } from "../program/addon.js";
 import { ensureAddonBuilt } from "../program/installed-addon.js";
 import { formatBytes, startProgress } from "../progress.js";
-import { ATTENTION_SCALE_NAMES } from "../quant/kv-scales.js";
 import { recognizeFormat } from "../quant/recognize.js";
 import { availableCores } from "../ranks/host.js";
 import { placeRanks } from "../ranks/placement.js";
 import { loadTextModel } from "../text/text-model.js";
-import { type Calibration, calibrate } from "./calibrate.js";
-import { convert } from "./convert.js";
-import { declare, withDeclaration } from "./declaration.js";
+import { calibrate } from "./calibrate.js";
 import { publishFolder } from "./publish.js";
 import { readSamples } from "./samples.js";
 import { measurePerplexity, planScoring, type Scoring } from "./scorer.js";
-import { groupModules, parentOf } from "./survey.js";
 import { TARGETS, type TargetName } from "./targets.js";
+import { type WrittenModel, writeModel } from "./write-model.js";
 
 export interface QuantizeOptions {
   format: TargetName;
@@ -43,10 +38,6 @@ export interface QuantizeOptions {
 
 /** Results go to standard output, and everything else here. */
 const logger = { info: console.error, warn: console.error };
-
-/** Weights in any container, and what describes them. */
-const NOT_COPIED =
-  /^\.|^(hf_quant_)?config\.json$|\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|gguf|onnx|tflite)(\.index\.json)?$/;
 
 const NO_DEVICE = { name: "", kernels: "", fp8Activations: false, wideActivationRows: 0, graphs: false };
 
@@ -92,83 +83,54 @@ async function readTextJob(
   return { samples, device: { kind, index: cards[0], threads: options.threads ?? availableCores() } };
 }
 
-async function copyOtherFiles(from: string, to: string): Promise<void> {
-  for (const name of await readdir(from)) {
-    if (NOT_COPIED.test(name) || !(await stat(join(from, name)).catch(() => undefined))?.isFile()) continue;
-    await writeFile(join(to, name), await readFile(join(from, name)), { flush: true });
-  }
-}
-
-/** Returns a line for the operator. */
-async function writeModel(
-  shard: Shard,
-  [from, to]: string[],
-  options: QuantizeOptions,
-  calibration?: Calibration,
-): Promise<string> {
-  const { format: target, threads = availableCores() } = options;
-  const sparse = options.sparse !== undefined;
-  const { columnMultiple } = TARGETS[target];
-  const all = groupModules(shard);
-  const groups = all.filter(([{ columns }]) => columns % columnMultiple === 0);
-  const modules = groups.flat();
-  const skipped = all.flat().length - modules.length;
-  if (skipped > 0)
-    logger.warn(`${skipped} linears stay as they are: ${target} needs a multiple of ${columnMultiple} columns`);
-
-  const replaced = new Set(modules.map((module) => module.weight.name));
-  const stored = shard.modules.checkpoint.list();
-  const copied = stored.filter(({ name }) => !replaced.has(name) && !(calibration && ATTENTION_SCALE_NAMES.test(name)));
-  const bytes = await withProgress("Quantising", (onProgress) =>
-    convert({ target, sparse, groups, copied, calibration, threads, onProgress }, to),
-  );
-  const declaration = declare(TARGETS[target], {
-    sparse,
-    ignored: copied
-      .filter(({ name, shape }) => name.endsWith(".weight") && shape.length === 2)
-      .map(({ name }) => parentOf(name)),
-    uncalibrated:
-      calibration && modules.filter(({ weight }) => !calibration.inputs.has(weight.name)).map(({ name }) => name),
-    kvScales: (calibration?.caches.size ?? 0) > 0,
-  });
-  const config = new TextDecoder().decode(await readFile(join(from, "config.json")));
-  await writeFile(join(to, "config.json"), withDeclaration(config, declaration), { flush: true });
-  await copyOtherFiles(from, to);
-  const before = stored.reduce((sum, tensor) => sum + (tensor.bytes ?? 0), 0);
-  return `${modules.length} linears in ${target}${sparse ? ", 2:4 sparse" : ""}; ${formatBytes(before)} of weights became ${formatBytes(bytes)}`;
-}
-
-async function reportPerplexity(when: string, source: ModelSource, job: TextJob): Promise<number> {
+async function reportPerplexity(when: string, source: ModelSource, job: TextJob): Promise<void> {
   const perplexity = await withProgress(`Perplexity ${when}`, (onProgress) =>
     measurePerplexity(source, { ...job, onProgress }),
   );
   const tokens = job.samples.reduce((sum, sample) => sum + sample.length - 1, 0);
   console.log(`Perplexity ${when}: ${perplexity.toFixed(3)} (${tokens} tokens, ${job.device.kind})`);
-  return perplexity;
+}
+
+function findFolder(input: string, { revision, downloadDir }: QuantizeOptions): Promise<string> {
+  const known = existsSync(input) || input.includes("/") ? undefined : findInCatalogue(input);
+  const download = { revision, downloadDir, weights: true, logger, checkConfig: readUnquantized };
+  return resolveModelFolder(known?.hubId ?? input, download);
+}
+
+/** Everything that can be refused quickly is, before the slow work starts. */
+async function fill(
+  input: string,
+  to: string,
+  options: QuantizeOptions,
+): Promise<WrittenModel & { evaluation?: TextJob }> {
+  const from = await findFolder(input, options);
+  const source = await readUnquantized(from);
+  return withShard(source, async (shard) => {
+    const calibrating = await readTextJob(options.calibration, source, options);
+    const evaluation = await readTextJob(options.eval, source, options);
+    if (evaluation) await reportPerplexity("before", source, evaluation);
+    const calibration =
+      calibrating &&
+      (await withProgress("Calibrating", (onProgress) => calibrate(source, { ...calibrating, onProgress })));
+    const { format: target, threads = availableCores() } = options;
+    const job = { target, sparse: options.sparse !== undefined, calibration, threads };
+    const written = await withProgress("Quantising", (onProgress) =>
+      writeModel(shard, from, to, { ...job, onProgress }),
+    );
+    return withShard(await readSource(to), async () => ({ ...written, evaluation }));
+  });
 }
 
 export async function quantize(input: string, output: string, options: QuantizeOptions): Promise<void> {
-  let summary = "";
-  let evaluation: TextJob | undefined;
-  await publishFolder(output, async (partial) => {
-    const known = existsSync(input) || input.includes("/") ? undefined : findInCatalogue(input);
-    const { revision, downloadDir } = options;
-    const download = { revision, downloadDir, weights: true, logger, checkConfig: readUnquantized };
-    const folder = await resolveModelFolder(known?.hubId ?? input, download);
-    const source = await readUnquantized(folder);
-    summary = await withShard(source, async (shard) => {
-      if (shard.modules.plainLinears.size === 0)
-        throw new UserError("The model is already quantised. Start from its 16-bit checkpoint.");
-      const calibrating = await readTextJob(options.calibration, source, options);
-      evaluation = await readTextJob(options.eval, source, options);
-      if (evaluation) await reportPerplexity("before", source, evaluation);
-      const calibration =
-        calibrating &&
-        (await withProgress("Calibrating", (onProgress) => calibrate(source, { ...calibrating, onProgress })));
-      return writeModel(shard, [folder, partial], options, calibration);
-    });
-    await withShard(await readSource(partial), async () => {});
-  });
-  console.log(`Wrote ${output}: ${summary}`);
+  const { format, sparse } = options;
+  const result = await publishFolder(output, (partial) => fill(input, partial, options));
+  const { linears, skipped, bytesBefore, bytesAfter, evaluation } = result;
+  const sizes = `${formatBytes(bytesBefore)} of weights became ${formatBytes(bytesAfter)}`;
+  console.log(`Wrote ${output}: ${linears} linears in ${format}${sparse ? `, ${sparse} sparse` : ""}; ${sizes}`);
+  if (skipped > 0) {
+    logger.warn(
+      `${skipped} stay as they were: ${format} needs a multiple of ${TARGETS[format].columnMultiple} columns`,
+    );
+  }
   if (evaluation) await reportPerplexity("after", await readSource(output), evaluation);
 }

@@ -5,6 +5,7 @@ import type { StoredType } from "../checkpoint/stored-tensor.js";
 import { FP4_GROUP_COLUMNS } from "../program/ops.js";
 import { TILES, transpose } from "../quant/scales.js";
 import { type LinearShape, scaleGrid, storedShape, type Tile } from "../quant/stored-linear.js";
+import { VECTOR_SCALES } from "../quant/vector-fp8.js";
 import { fp4GlobalScale, fp8Scale, type Rounded, roundToFp8, roundToNvfp4 } from "./rounding.js";
 
 /** A tensor of a module, which bands fill from top to bottom. */
@@ -70,7 +71,7 @@ function fp8(tile: Tile, weights: JsonObject, dynamicInput: JsonObject): Target 
 const vector: Target = {
   ...fp8(TILES.vector, {}, {}),
   scales(shape): BandedTensor {
-    return { name: "weight_scale_inv", dtype: "F32", shape: [shape.rows * scaleGrid(TILES.vector, shape).columns] };
+    return { name: VECTOR_SCALES, dtype: "F32", shape: [shape.rows * scaleGrid(TILES.vector, shape).columns] };
   },
   round(values, { rows, columns, transposed }): Rounded {
     const { codes, scales } = roundToFp8(values, columns, TILES.vector);

@@ -6,6 +6,7 @@ import { openCheckpoint } from "../../src/checkpoint/folder.js";
 import { UserError } from "../../src/errors.js";
 import { loadModel } from "../../src/model/load.js";
 import { readModelSource } from "../../src/model/source.js";
+import { summarizeModel } from "../../src/model/summary.js";
 import { loadAddon } from "../../src/program/addon.js";
 import { readWeights } from "../../src/quant/dequantize.js";
 import { ModuleReader } from "../../src/quant/reader.js";
@@ -38,8 +39,21 @@ function write(format: TestFormat, options: Partial<TestCheckpointOptions> = {})
   return writeTestCheckpoint(newFolder(), { architecture: "llama", format, ...options, config });
 }
 
+const sourceOf = ({ folder }: TestCheckpoint) => readModelSource({ folder, name: "", dummy: false });
+
+/** The module that `UP` names, and some of its rows as floats. */
+async function readUp(written: TestCheckpoint, start = 0, end = 0) {
+  const format = recognizeFormat(new Config((await sourceOf(written)).config));
+  const checkpoint = await openCheckpoint(written.folder);
+  const source = new ModuleReader(checkpoint, format).head(UP, { rows: 288, columns: 160 });
+  const values = [...readWeights(source, { start, end })];
+  checkpoint.close();
+  const exact = [...(written.exact.get(`${UP}.weight`)?.values.subarray(start * 160, end * 160) ?? [])];
+  return { source, values, exact };
+}
+
 async function expectToMatch(checkpoint: TestCheckpoint, sizes: number[]) {
-  const source = await readModelSource({ folder: checkpoint.folder, name: "", dummy: false });
+  const source = await sourceOf(checkpoint);
   const expected = referenceLogprobs(checkpoint, TOKENS);
   for (const size of sizes) {
     const [logprobs] = await score(source, TOKENS, size);
@@ -47,8 +61,8 @@ async function expectToMatch(checkpoint: TestCheckpoint, sizes: number[]) {
   }
 }
 
-async function load({ folder, config }: TestCheckpoint) {
-  const plan = testPlan({ folder, config, dummy: false }, { dtype: "bf16" });
+async function load(checkpoint: TestCheckpoint) {
+  const plan = testPlan(await sourceOf(checkpoint), { dtype: "bf16" });
   const device = new (loadAddon().Device)({ kind: "cpu", limits: plan.limits });
   return loadModel(device, plan, { rank: 0, size: 1 }, () => {}).finally(() => device.close());
 }
@@ -88,13 +102,8 @@ describe.each(Object.entries(WEIGHT_BITS) as [TestFormat, number][])("%s", (form
   });
 
   test("can be read as floats", async () => {
-    const { folder, config, exact } = await write(format);
-    const checkpoint = await openCheckpoint(folder);
-    const modules = new ModuleReader(checkpoint, recognizeFormat(new Config(config)));
-    const values = readWeights(modules.linear(UP, { rows: 288, columns: 160 }, false), { start: 61, end: 140 });
-    checkpoint.close();
-    const expected = exact.get(`${UP}.weight`)?.values.subarray(61 * 160, 140 * 160) ?? [];
-    expect(largestError([...values], [...expected])).toBeLessThan(1e-7);
+    const { values, exact } = await readUp(await write(format), 61, 140);
+    expect(largestError(values, exact)).toBeLessThan(1e-7);
   });
 });
 
@@ -125,16 +134,8 @@ test("MXFP4 is exact for groups 2^17 times smaller than their row's largest", as
     if (name === `${UP}.weight`)
       values.set(values.map((_, i) => (i % 160 < 32 ? 1 : 2 ** -(Math.floor(i / 160) % 18))));
   };
-  const { folder, config, exact } = await write("mxfp4", { adjust });
-  const checkpoint = await openCheckpoint(folder);
-  const source = new ModuleReader(checkpoint, recognizeFormat(new Config(config))).head(UP, {
-    rows: 288,
-    columns: 160,
-  });
-  expect([...readWeights(source, { start: 0, end: 18 })]).toEqual([
-    ...(exact.get(`${UP}.weight`)?.values.subarray(0, 18 * 160) ?? []),
-  ]);
-  checkpoint.close();
+  const { values, exact } = await readUp(await write("mxfp4", { adjust }), 0, 18);
+  expect(values).toEqual(exact);
 });
 
 test("dense modules that sparsity_config ignores run beside sparse ones", async () => {
@@ -144,16 +145,14 @@ test("dense modules that sparsity_config ignores run beside sparse ones", async 
   await expectToMatch(await write("sparseDense", { formatOf, config: { quantization_config } }), [1, 2]);
 });
 
-test("fbgemm's bound reaches the linears, and vector FP8 is reported though no config names it", async () => {
-  const { folder, config } = await write("fbgemm");
-  const checkpoint = await openCheckpoint(folder);
-  const source = new ModuleReader(checkpoint, recognizeFormat(new Config(config))).head(UP, {
-    rows: 288,
-    columns: 160,
-  });
-  checkpoint.close();
-  expect(source.input).toEqual({ granularity: "token", limit: 1200 });
-  expect((await load(await write("vector"))).notes.join()).toContain("FP8 in vectors of 128");
+test("fbgemm's bound caps the scales of tokens", async () => {
+  expect((await readUp(await write("fbgemm"))).source.input).toEqual({ granularity: "token", limit: 1200 });
+});
+
+test("vector FP8 is recognised with no config, and block FP8 that has lost its config is not", async () => {
+  expect(summarizeModel(await sourceOf(await write("vector"))).format).toContain("FP8 in vectors of 128");
+  const lost = await write("block", { config: { quantization_config: undefined } });
+  await expect(load(lost)).rejects.toThrow("config.json has no quantization_config");
 });
 
 describe("a faulty checkpoint is refused by name", () => {

@@ -1,7 +1,7 @@
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
-import { HYBRID_FIXTURES, MOE_FIXTURES, writeFixture } from "../support/fixtures.js";
+import { writeFixture } from "../support/fixtures.js";
 import { modelRanks } from "../support/model-ranks.js";
 import { largestError } from "../support/reference-model.js";
 import { scratchFolders } from "../support/scratch-folders.js";
@@ -14,10 +14,8 @@ const TOKEN_COUNT = 20;
 
 /** As Qwen3.5's 16-bit releases do: all gate and up rows in one tensor, and all down rows in another. */
 function stackExperts(tensors: Map<string, TestTensor>) {
-  const first = /^(.*\.experts)\.0\.down_proj\.weight$/;
-  for (const [, experts] of [...tensors.keys()].flatMap((name) =>
-    [first.exec(name) ?? []].filter((found) => found.length),
-  )) {
+  const firsts = [...tensors.keys()].filter((name) => name.endsWith(".experts.0.down_proj.weight"));
+  for (const experts of firsts.map((name) => name.replace(".0.down_proj.weight", ""))) {
     const count = [...tensors.keys()].filter((name) => name.startsWith(`${experts}.`)).length / 3;
     for (const [stack, parts] of Object.entries({ gate_up_proj: ["gate", "up"], down_proj: ["down"] })) {
       const names = Array.from({ length: count }, (_, index) =>
@@ -35,20 +33,23 @@ function stackExperts(tensors: Map<string, TestTensor>) {
 }
 
 // The fixtures' weights are exact in FP8, so the result must still match transformers.
-test.each([...MOE_FIXTURES, ...HYBRID_FIXTURES])("%s is quantised and calibrated", async (family) => {
-  const edit = family === "qwen3_5_moe" ? stackExperts : undefined;
-  const { folder, tokens, logprobs } = await writeFixture(newFolder(), family, "bf16", edit);
-  const text = join(newFolder(), "text.txt");
-  writeFileSync(text, "It is a truth universally acknowledged");
-  const { source, tensors } = await quantize(folder, newFolder(), ["--format", "fp8-channel", "--calibration", text]);
-  const [actual] = await score(source, tokens.slice(0, TOKEN_COUNT), 1);
-  expect(largestError(actual, logprobs.slice(0, TOKEN_COUNT - 1))).toBeLessThan(2e-4);
+test.each(["deepseek_v3", "qwen3_next", "qwen3_5_moe", "kimi_linear"])(
+  "%s is quantised and calibrated",
+  async (family) => {
+    const edit = family === "qwen3_5_moe" ? stackExperts : undefined;
+    const { folder, tokens, logprobs } = await writeFixture(newFolder(), family, "bf16", edit);
+    const text = join(newFolder(), "text.txt");
+    writeFileSync(text, "It is a truth universally acknowledged");
+    const { source, tensors } = await quantize(folder, newFolder(), ["--format", "fp8-channel", "--calibration", text]);
+    const [actual] = await score(source, tokens.slice(0, TOKEN_COUNT), 1);
+    expect(largestError(actual, logprobs.slice(0, TOKEN_COUNT - 1))).toBeLessThan(2e-4);
 
-  const typesOf = (pattern: RegExp) => [
-    ...new Set([...tensors.values()].flatMap(({ name, dtype }) => (pattern.test(name) ? dtype : []))),
-  ];
-  expect(typesOf(/(o_proj|out_proj|down_proj|w2)\.weight$/)).toEqual(["F8_E4M3"]);
-  expect(typesOf(/(\.gate|_gate|in_proj_[ab]+|\.b_proj|conv1d|embed_tokens)\.weight$/)).toEqual(["BF16"]);
-  expect(typesOf(/self_attn\.k_scale$/)).toEqual(["F32"]);
-  expect(typesOf(/\.experts\..*input_scale$/)).toEqual([]);
-});
+    const typesOf = (pattern: RegExp) => [
+      ...new Set([...tensors.values()].flatMap(({ name, dtype }) => (pattern.test(name) ? dtype : []))),
+    ];
+    expect(typesOf(/(o_proj|out_proj|down_proj|w2)\.weight$/)).toEqual(["F8_E4M3"]);
+    expect(typesOf(/(\.gate|_gate|in_proj_[ab]+|\.b_proj|conv1d|embed_tokens)\.weight$/)).toEqual(["BF16"]);
+    expect(typesOf(/self_attn\.k_scale$/)).toEqual(["F32"]);
+    expect(typesOf(/\.experts\..*input_scale$/)).toEqual([]);
+  },
+);

@@ -192,7 +192,7 @@ describe("a failure leaves nothing behind", () => {
   test.each<[string, Partial<TestCheckpointOptions>, () => string[]]>([
     ["up_proj.weight holds NaN or infinity", { format: "f32", adjust: poison }, () => []],
     ["already quantised (FP8 per channel", { format: "channel" }, () => []],
-    ["already quantised", { format: "vector" }, () => []],
+    ["already quantised (FP8 in vectors", { format: "vector" }, () => []],
     ["lacks tensor lm_head.weight", { edit: (tensors) => tensors.delete("lm_head.weight") }, () => []],
     ["holds no text", {}, () => ["--eval", textFile("a.txt", "")]],
     ["as UTF-8 text", {}, () => ["--calibration", textFile("a.txt", Buffer.from("\ufeffwide", "utf16le"))]],

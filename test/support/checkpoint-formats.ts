@@ -106,6 +106,7 @@ function perChannel(quantizationConfig: Record<string, unknown>, type: StoredTyp
 
 const vector: TestFormatSpec = {
   plain: "BF16",
+  quantizationConfig: undefined,
   encode(matrix) {
     const { weight, scale, exact } = quantizeTiles(matrix, [1, 128]);
     return { stored: { weight, weight_scale_inv: { ...scale, shape: [scale.values.length] } }, exact };
