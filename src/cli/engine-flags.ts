@@ -9,6 +9,7 @@ import { integerFrom, listOf, mergedJson, numberWhere } from "./values.js";
 
 export interface EngineFlags {
   quantization?: MethodName;
+  blockActivationScales: "token" | "vector";
   dtype: "auto" | "bfloat16" | "float16" | "half" | "float32";
 
   device: "auto" | "cpu" | "cuda";
@@ -168,6 +169,7 @@ export function engineSettings(flags: EngineFlags): EngineSettings {
     dtype: flags.dtype === "float32" ? "f32" : "bf16",
     choices: {
       quantize: flags.quantization === "fp8",
+      vectorInputs: flags.blockActivationScales === "vector",
       kvCache: flags.kvCacheDtype === "auto" ? "auto" : "fp8",
       blockSize: flags.blockSize,
       eager: flags.enforceEager ?? false,

@@ -111,6 +111,9 @@ function addModelFlags(command: Command): void {
       ),
     )
     .addOption(
+      choice("--block-activation-scales <span>", "what shares a scale in the input of block FP8", ["token", "vector"]),
+    )
+    .addOption(
       choice("--dtype <type>", "16-bit types compute in bfloat16; float32 needs the CPU", [
         "auto",
         "bfloat16",

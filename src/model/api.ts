@@ -31,6 +31,8 @@ export interface ModelPlan {
   dtype: "bf16" | "f32";
   /** Quantise 16-bit and 32-bit linears to FP8 while loading. */
   quantize: boolean;
+  /** Linears with block or vector scales quantise their input in vectors, not by token. */
+  vectorInputs?: boolean;
   kvCache: "auto" | "fp8";
   blockSize: number;
   maxModelLength: number;

@@ -10,6 +10,8 @@ export interface Precision {
   dtype: "bf16" | "f32";
   /** Quantise linears to FP8 while loading, with a scale for each row. */
   quantize: boolean;
+  /** As in the model's plan. */
+  vectorInputs?: boolean;
 }
 
 /** The type in which 16-bit and 32-bit tensors are kept. In an f32 model, widening them would only cost bandwidth. */

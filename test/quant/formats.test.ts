@@ -19,7 +19,7 @@ import {
   type TestCheckpointOptions,
   writeTestCheckpoint,
 } from "../support/checkpoints.js";
-import { testPlan } from "../support/listing-device.js";
+import { ListingDevice, testPlan } from "../support/listing-device.js";
 import { modelRanks } from "../support/model-ranks.js";
 import { largestError, medianError, referenceLogprobs } from "../support/reference-model.js";
 import { scratchFolders } from "../support/scratch-folders.js";
@@ -41,15 +41,15 @@ function write(format: TestFormat, options: Partial<TestCheckpointOptions> = {})
 
 const sourceOf = ({ folder }: TestCheckpoint) => readModelSource({ folder, name: "", dummy: false });
 
-/** The module that `UP` names, and some of its rows as floats. */
-async function readUp(written: TestCheckpoint, start = 0, end = 0) {
+/** Some rows of the module that `UP` names, as floats. */
+async function readUp(written: TestCheckpoint, start: number, end: number) {
   const format = recognizeFormat(new Config((await sourceOf(written)).config));
   const checkpoint = await openCheckpoint(written.folder);
   const source = new ModuleReader(checkpoint, format).head(UP, { rows: 288, columns: 160 });
   const values = [...readWeights(source, { start, end })];
   checkpoint.close();
   const exact = [...(written.exact.get(`${UP}.weight`)?.values.subarray(start * 160, end * 160) ?? [])];
-  return { source, values, exact };
+  return { values, exact };
 }
 
 async function expectToMatch(checkpoint: TestCheckpoint, sizes: number[]) {
@@ -94,10 +94,11 @@ describe.each(Object.entries(WEIGHT_BITS) as [TestFormat, number][])("%s", (form
 
   test(`takes ${bits} bits a weight`, async () => {
     const config = { hidden_size: 512, head_dim: 128, num_attention_heads: 2, num_key_value_heads: 1, vocab_size: 16 };
-    const { weightBytes, notes } = await load(await write(format, { config: { ...config, intermediate_size: 128 } }));
+    const { weightTraffic, notes } = await load(await write(format, { config: { ...config, intermediate_size: 128 } }));
     const [linears, head] = [512 * (512 + 256 + 3 * 128), 16 * 512 * 2];
-    expect((8 * (weightBytes - head)) / linears).toBeGreaterThanOrEqual(bits);
-    expect((8 * (weightBytes - head)) / linears).toBeLessThan(bits + 0.12);
+    const taken = (8 * (weightTraffic.fixedBytes - head)) / linears;
+    expect(taken).toBeGreaterThanOrEqual(bits);
+    expect(taken).toBeLessThan(bits + 0.12);
     expect(notes.join().includes("no kernels")).toBe(bits === 16);
   });
 
@@ -145,8 +146,19 @@ test("dense modules that sparsity_config ignores run beside sparse ones", async 
   await expectToMatch(await write("sparseDense", { formatOf, config: { quantization_config } }), [1, 2]);
 });
 
-test("fbgemm's bound caps the scales of tokens", async () => {
-  expect((await readUp(await write("fbgemm"))).source.input).toEqual({ granularity: "token", limit: 1200 });
+test.each<[TestFormat, boolean, object]>([
+  ["fbgemm", false, { granularity: "token", limit: 1200 }],
+  ["block", false, { granularity: "token" }],
+  ["block", true, { granularity: "vector" }],
+  ["group", true, { granularity: "vector" }],
+  ["nvfp4", true, { granularity: "token" }],
+  ["sparseStatic", true, { granularity: "static", scale: Math.fround(64 / 448) }],
+])("%s, with vector inputs %s, quantises a large step's inputs by %j", async (format, vectorInputs, quantize) => {
+  const device = new ListingDevice();
+  const plan = testPlan(await sourceOf(await write(format)), { vectorInputs });
+  (await loadModel(device, plan, { rank: 0, size: 1 }, () => {})).prepare(2);
+  const { ops } = [...device.programs.values()].at(-1) ?? { ops: [] };
+  expect(ops.flatMap((op) => (op.op === "linear" && op.scales ? [op.quantize] : []))).toEqual(Array(4).fill(quantize));
 });
 
 test("vector FP8 is recognised with no config, and block FP8 that has lost its config is not", async () => {

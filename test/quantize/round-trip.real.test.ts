@@ -22,15 +22,15 @@ const installed = await python("-c", "import llmcompressor").then(
   () => false,
 );
 
-/** Both sides compute in FP32, but compressed-tensors rounds FP4 weights to BF16 as it unpacks them. */
-async function compare(folder: string, fp4: boolean) {
+/** Both sides compute in FP32, but compressed-tensors rounds NVFP4 weights to BF16 as it unpacks them. */
+async function compare(folder: string, nvfp4: boolean) {
   const expected = JSON.parse((await python(TOOLS, "score", folder, TEXT)).trimEnd().split("\n").at(-1) ?? "");
   const text = readFileSync(TEXT, "utf8").replaceAll("\r\n", "\n");
   const flags = [folder, "--device", "cpu", "--dtype", "float32"];
   const { logprobs } = await withServer(flags, (server) => completeGreedily(server, text, 0));
   const [median, largest] = [medianError(logprobs, expected), largestError(logprobs, expected)];
-  expect(median).toBeLessThan(fp4 ? 0.03 : 2e-4);
-  expect(largest).toBeLessThan(fp4 ? 0.36 : 2e-3);
+  expect(median).toBeLessThan(nvfp4 ? 0.015 : 2e-4);
+  expect(largest).toBeLessThan(nvfp4 ? 0.15 : 2e-3);
   return `logprobs differ by ${median.toPrecision(2)} in the median and ${largest.toPrecision(2)} at most`;
 }
 
@@ -48,7 +48,7 @@ describe.runIf(installed)("transformers and Octavo agree on a trained model", ()
     const flags = [...recipe.split(" "), ...(recipe.endsWith("--calibration") ? [TEXT] : [])];
     const run = spawnCli(["quantize", MODEL, folder, "--format", ...flags]);
     expect(await run.exited, run.log()).toBe(0);
-    await annotate(await compare(folder, recipe.includes("fp4")));
+    await annotate(await compare(folder, recipe.includes("nvfp4")));
   });
 
   test.for(["FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16", "MXFP4A16", "FP8_DYNAMIC,2:4"])(
@@ -56,7 +56,7 @@ describe.runIf(installed)("transformers and Octavo agree on a trained model", ()
     async (recipe, { annotate }) => {
       const folder = newFolder();
       await python(TOOLS, "make", MODEL, folder, recipe);
-      await annotate(await compare(folder, recipe.includes("FP4")));
+      await annotate(await compare(folder, recipe.includes("NVFP4")));
     },
   );
 });
