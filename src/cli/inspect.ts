@@ -83,6 +83,7 @@ export async function inspect(flags: InspectFlags): Promise<void> {
   const report = {
     architecture: summary.architecture,
     format: summary.format,
+    notes: [...new Set([...footprints.values()].flatMap(({ notes }) => notes))],
     quantizedAtLoad: plan.quantize,
     cacheType: plan.kvCache === "fp8" ? "fp8" : plan.dtype,
     device: card?.name ?? "CPU",
@@ -98,6 +99,7 @@ export async function inspect(flags: InspectFlags): Promise<void> {
   const lines = [
     `Architecture  ${report.architecture}`,
     `Weights       ${report.format}${plan.quantize ? ", with --quantization fp8" : ""}`,
+    ...report.notes.map((note) => `              ${note}`),
     `Device        ${report.device}, ${formatBytes(report.deviceBytes)}${card ? "" : " available"}`,
     `Ranks         tensor ${topology.tensorRanks} x pipeline ${topology.stages}${experts}`,
     `KV cache      ${report.cacheTokens} tokens in ${report.cacheType}`,

@@ -61,12 +61,12 @@ export interface Footprint {
   /** What one slot of recurrent state costs on this rank, over all layers; 0 for a model that has none. */
   readonly stateBytes: number;
   readonly weightTraffic: WeightTraffic;
+  /** Things that the operator should see. */
+  readonly notes: readonly string[];
 }
 
 /** One rank's shard, with its weights and working memory on the device. */
 export interface LoadedModel extends Footprint {
-  /** Things that the operator should see in the log. */
-  readonly notes: readonly string[];
   /**
    * Allocates both pools and the token history, whose context may be shorter than the plan's, and compiles every
    * program. It runs no collective, and nothing is allocated after it.

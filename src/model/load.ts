@@ -7,7 +7,6 @@ import { buildDrafter } from "../drafters/build.js";
 import { UserError } from "../errors.js";
 import type { RankGroup, Shard } from "../layers/shard.js";
 import type { DeviceTraits, NativeDevice } from "../program/addon.js";
-import type { Format } from "../quant/format.js";
 import { ATTENTION_SCALE_NAMES, describeKvScales } from "../quant/kv-scales.js";
 import { recognizeFormat } from "../quant/recognize.js";
 import { runTransfers, type Transfer } from "../quant/transfer.js";
@@ -16,8 +15,9 @@ import type { Footprint, LoadedModel, ModelPlan, ModelSource, StepRunner } from 
 import { Programs } from "./programs.js";
 import { ALONE, createShard } from "./shard.js";
 
-function listNotes(plan: ModelPlan, format: Format, shard: Shard): string[] {
-  const notes = [...shard.modules.notes];
+function describeLoad(plan: ModelPlan, shard: Shard): string[] {
+  const format = recognizeFormat(new Config(plan.source.config));
+  const notes: string[] = [];
   if (plan.source.dummy) notes.push("The weights are random, so the output means nothing");
   if (plan.quantize && !format.quantized) notes.push("Linear layers were quantised to FP8, with a scale for each row");
   if (plan.kvCache === "fp8") notes.push(describeKvScales(shard.cache.scales));
@@ -29,13 +29,7 @@ export async function buildModel<T>(
   device: NativeDevice,
   plan: ModelPlan,
   [group, stage]: [RankGroup, RankGroup],
-  use: (built: {
-    shard: Shard;
-    transfers: Transfer[];
-    programs: Programs;
-    footprint: Footprint;
-    notes: string[];
-  }) => Promise<T>,
+  use: (built: { shard: Shard; transfers: Transfer[]; programs: Programs; footprint: Footprint }) => Promise<T>,
 ): Promise<T> {
   const config = new Config(plan.source.config);
   const architecture = readArchitecture(config);
@@ -65,8 +59,9 @@ export async function buildModel<T>(
       blockBytes: shard.cache.pool.entryBytes,
       stateBytes: shard.states.entryBytes,
       weightTraffic: programs.weightTraffic,
+      notes: [...shard.modules.notes],
     };
-    return await use({ shard, transfers, programs, footprint, notes: listNotes(plan, format, shard) });
+    return await use({ shard, transfers, programs, footprint });
   } finally {
     for (const checkpoint of opened) checkpoint.close();
   }
@@ -80,12 +75,12 @@ export function loadModel(
   onProgress: (fraction: number) => void,
   stage = ALONE,
 ): Promise<LoadedModel> {
-  return buildModel(device, plan, [group, stage], async ({ transfers, programs, footprint, notes }) => {
+  return buildModel(device, plan, [group, stage], async ({ shard, transfers, programs, footprint }) => {
     programs.reserveScratch();
     await runTransfers(device, transfers, onProgress);
     const prepare = (blockCount: number, stateCount = 1, maxModelLength = plan.maxModelLength): StepRunner =>
       programs.prepare(blockCount, stateCount, maxModelLength);
-    return { ...footprint, notes, prepare };
+    return { ...footprint, notes: [...footprint.notes, ...describeLoad(plan, shard)], prepare };
   });
 }
 

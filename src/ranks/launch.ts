@@ -67,7 +67,8 @@ export async function launch(ranks: RankGroup, options: EngineOptions, nodes?: N
   const { limits, deterministic, blockSize } = plan;
   if (nodes) {
     const weights = await fingerprintWeights(plan.source);
-    requireAgreement(await nodes.share({ version, ...topology, device: kind, ...plan, weights }));
+    const drafterWeights = plan.drafter && (await fingerprintWeights(plan.drafter));
+    requireAgreement(await nodes.share({ version, ...topology, device: kind, ...plan, weights, drafterWeights }));
   }
 
   const membership = await formGroups(ranks, topology, placement, nodes);
