@@ -17,11 +17,11 @@ export function readingFrom(
   checkpoint: Checkpoint,
   format: Format,
   memory: DeviceMemory,
-  { dtype, quantize }: Pick<ModelPlan, "dtype" | "quantize">,
+  { dtype, quantize, vectorInputs }: Pick<ModelPlan, "dtype" | "quantize" | "vectorInputs">,
 ): Pick<Shard, "modules" | "weights"> {
   return {
     modules: new ModuleReader(checkpoint, format),
-    weights: new DeviceWeights(memory, { dtype, quantize: quantize && !format.quantized }),
+    weights: new DeviceWeights(memory, { dtype, quantize: quantize && !format.quantized, vectorInputs }),
   };
 }
 

@@ -84,8 +84,9 @@ export class DeviceWeights {
       ? { granularity: "row", values: computed }
       : this.scalesOf(layout);
     if (!scales) return { weight };
-    if (precision.vectorInputs && scales.granularity !== "row")
+    if (precision.vectorInputs && scales.granularity !== "row") {
       return { weight, scales, quantize: { granularity: "vector" } };
+    }
     return { weight, scales, quantize: inputQuantization(sources, scales) };
   }
 
