@@ -11,7 +11,7 @@ const CHARACTERS_PER_TOKEN = 16;
 
 async function readText(path: string): Promise<string> {
   try {
-    return new TextDecoder("utf-8", { fatal: true }).decode(await readFile(path)).replaceAll("\r\n", "\n");
+    return new TextDecoder("utf-8", { fatal: true }).decode(await readFile(path)).replace(/\r\n?/g, "\n");
   } catch (cause) {
     throw new UserError(`Cannot read ${path} as UTF-8 text: ${(cause as Error).message}`, { cause });
   }
@@ -26,7 +26,7 @@ function readRecords(path: string, text: string): string[] {
   });
 }
 
-/** A .jsonl file has a document on each line, and any other file is one. Each is cut into runs of `length` tokens. */
+/** A JSON file has a document on each line, and any other file is one. Each is cut into runs of `length` tokens. */
 export async function readSamples(
   path: string,
   tokenizer: Tokenizer,
@@ -36,7 +36,7 @@ export async function readSamples(
   const text = await readText(path);
   const samples: number[][] = [];
   let left = mostTokens;
-  for (const document of /\.jsonl$/i.test(path) ? readRecords(path, text) : [text]) {
+  for (const document of /\.(jsonl?|ndjson)$/i.test(path) ? readRecords(path, text) : [text]) {
     if (left < 2) break;
     const start = document.slice(0, left * CHARACTERS_PER_TOKEN);
     const encoded = await tokenizer.encode(start, { addSpecialTokens: true, limit: Infinity });
