@@ -123,7 +123,8 @@ void StepBounds::checkSequence(const Step& step, int index) const {
   checkRange(sequence.slot, "a slot", 0, slots_ - 1);
   checkRange(sequence.firstRow, "a first row", 0, step.tokens - 1);
   checkRange(sequence.rowCount, "a row count", 1, step.tokens - sequence.firstRow);
-  require(!captured_ || sequence.rowCount == 1, "step: a captured program takes one row for each sequence");
+  require(!captured_ || sequence.rowCount <= kMaxDrafts + 1,
+          "step: a sequence has too many rows for a captured program");
   for (const int32_t owner : std::span(step.at(step.rowSequences) + sequence.firstRow, sequence.rowCount)) {
     require(owner == index, "step: a row of sequence ", index, " is listed under sequence ", owner);
   }

@@ -27,6 +27,6 @@ Launch compile(Context& context, const LookUpDraftsOp& op);
 Launch compile(Context& context, const CopyRowsOp& op);
 Launch compile(Context& context, const SpreadLogitsOp& op);
 
-int decodeBlocksPerPart(const AttentionOp& op);
+DecodeBudget decodeBudgetOf(const Context& context, const AttentionOp& op);
 
 }  // namespace octavo::cuda

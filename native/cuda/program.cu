@@ -94,7 +94,9 @@ std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, cons
   DecodeBudget budget{context.multiprocessors, context.deterministic};
   for (const Op& op : ops) {
     if (auto* attention = std::get_if<AttentionOp>(&op)) {
-      budget.blocksPerPart = std::max(budget.blocksPerPart, decodeBlocksPerPart(*attention));
+      const DecodeBudget own = decodeBudgetOf(context, *attention);
+      budget.blocksPerPart = std::max(budget.blocksPerPart, own.blocksPerPart);
+      budget.spanRows = std::min(budget.spanRows, own.spanRows);
     }
   }
   const StepShape capacity = capacityOf(ops, context.limits, budget);

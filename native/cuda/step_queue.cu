@@ -61,8 +61,7 @@ size_t planBytes(int workCount) { return sizeof(StepPlan) + workCount * sizeof(A
 
 StepQueue::StepQueue(Context& context) : context_(context), slots_(context.limits.inFlight + 1) {
   const StepLimits& limits = context.limits;
-  const int mostWork =
-      limits.sequences + limits.tokens / kPrefillSpanTokens + kMostSpareRounds * context.multiprocessors;
+  const int mostWork = limits.tokens + kMostSpareRounds * context.multiprocessors;
   const size_t stepBytes = sizeof(Step) + limits.words * sizeof(int32_t);
   devicePlan_ = context.allocate(planBytes(mostWork));
   deviceStep_ = context.allocate(stepBytes);

@@ -63,7 +63,7 @@ export interface DeviceTraits {
 export interface CompileOptions {
   /**
    * Replay the program as a graph. Every op then costs its tensors' full rows whatever is live, and the
-   * program accepts only steps in which each sequence has one row.
+   * program accepts only steps in which each sequence has at most GRAPH_SEQUENCE_ROWS rows.
    */
   capture: boolean;
 }

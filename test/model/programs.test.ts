@@ -1,8 +1,8 @@
 import { describe, expect, test } from "vitest";
+import { buildStep } from "../../src/bench/kernels/step.js";
 import type { ModelPlan } from "../../src/model/api.js";
 import { loadModel } from "../../src/model/load.js";
 import { readModelSource } from "../../src/model/source.js";
-import { Header } from "../../src/program/step-layout.js";
 import { TEST_FORMATS, type TestFormat } from "../support/checkpoint-formats.js";
 import { writeTestCheckpoint } from "../support/checkpoints.js";
 import { GPU_TRAITS, ListingDevice, testPlan } from "../support/listing-device.js";
@@ -37,19 +37,26 @@ describe("buckets", () => {
   test("a step runs in the smallest program that serves it", async () => {
     const { device, runner, programs } = await compile("bf16");
     const captured = programs.filter((program) => program.capture).map((program) => program.rows);
-    expect(captured).toEqual([1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 300]);
-    const choose = (tokens: number, sequences: number) => {
-      runner.run(Object.assign(new Int32Array(8), { [Header.tokens]: tokens, [Header.sequences]: sequences }));
+    expect(captured).toEqual([1, 2, 3, 4, 5, 6, 7, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 300]);
+    const choose = (...rowCounts: number[]) => {
+      runner.run(buildStep(rowCounts.map((rows) => ({ rows }))));
       const program = programs.find(({ id }) => id === device.lastRun);
       return `${program?.capture ? "graph" : "direct"} ${program?.rows}`;
     };
-    expect([choose(1, 1), choose(3, 3), choose(257, 257)]).toEqual(["graph 1", "graph 4", "graph 300"]);
-    expect([choose(2, 1), choose(16, 15), choose(17, 16)]).toEqual(["direct 16", "direct 16", "direct 2048"]);
+    expect([choose(1), choose(1, 1, 1), choose(...Array(257).fill(1))]).toEqual(["graph 1", "graph 3", "graph 300"]);
+    expect([choose(2), choose(5), choose(8, 1, 8)]).toEqual(["graph 2", "graph 5", "graph 24"]);
+    expect([choose(9), choose(1, 15), choose(8, 9)]).toEqual(["direct 16", "direct 16", "direct 2048"]);
   });
   test.each([
     ["eager", { eager: true }, GPU_TRAITS, [16, 2048]],
     ["without graphs", {}, { ...GPU_TRAITS, graphs: false }, [2048]],
-    ["with a small budget", { limits: { ...limits, tokens: 7 } }, GPU_TRAITS, [1, 2, 4, 7, 7]],
+    ["with a small budget", { limits: { ...limits, tokens: 7 } }, GPU_TRAITS, [1, 2, 3, 4, 5, 6, 7, 7]],
+    [
+      "for one sequence and its drafts",
+      { limits: { ...limits, sequences: 1 } },
+      { ...GPU_TRAITS, wideActivationRows: 0 },
+      [8, 2048],
+    ],
   ])("%s", async (_, changes, traits, rows) => {
     expect((await compile("bf16", changes, traits)).programs.map((program) => program.rows)).toEqual(rows);
   });

@@ -1,4 +1,4 @@
-// One warp's attention over tiles of keys, on mma.sync. Decode and prefill differ only in who holds what.
+// One warp's attention over tiles of keys, on mma.sync.
 #pragma once
 
 #include "core/ops/attention.h"
@@ -7,36 +7,25 @@
 
 namespace octavo::cuda {
 
-// Queries, keys and values in shared memory: a head a row, padded by a chunk against bank conflicts.
+// Keys and values in shared memory: a head a row, in its own order, padded by a chunk against bank conflicts.
 template <int kHeadSize, typename Cached>
 struct HeadRows {
+  using Row = CacheRow<kHeadSize, Cached>;
   static constexpr bool kWidened = sizeof(Cached) == 1;
-  static constexpr int kQueryPitch = kHeadSize * sizeof(bf16) + 16;
-  static constexpr int kRowBytes = kHeadSize * sizeof(Cached);
-  static constexpr int kPitch = kRowBytes + 16;
-  static constexpr int kChunks = kRowBytes / 16;
+  static constexpr int kQueryPitch = QueryRows<kHeadSize, Cached>::kPitch;
+  static constexpr int kRowBytes = Row::kBytes;
+  static constexpr int kPitch = kRowBytes + kChunkBytes;
 
-  // A lane gets four neighbouring f8 dimensions of a key where mma expects two and, eight on, two more.
-  // Queries are reordered to match, and boosted: see widenPair.
-  __device__ static void storeQueryPair(uint8_t* queries, int row, int dimension, uint32_t pair) {
-    if constexpr (kWidened) {
-      dimension = dimension / 16 * 16 + dimension % 16 / 4 * 2 + dimension % 4 * 4;
-      pair = multiplyPairs(pair, packPair(kPartnerBoost, kPartnerBoost));
-    }
-    reinterpret_cast<uint32_t*>(queries + row * kQueryPitch)[dimension / 2] = pair;
-  }
-
-  // The warp copies kRows (at most 32) rows. Lane l passes the cache row of row l, or kAbsentRow.
+  // The warp copies kRows (at most 32) rows, from a position that 8 divides. Lane l passes the cache row of row l.
   template <int kRows>
-  __device__ static void copyRows(uint32_t target, const uint8_t* cache, uint32_t laneRow, uint64_t policy) {
-    static_assert(kRows * kChunks % kWarp == 0);
+  __device__ static void copyRows(uint32_t target, const uint8_t* cache, uint32_t laneRow) {
+    static_assert(kRows * Row::kChunks % kWarp == 0);
 #pragma unroll
-    for (int first = 0; first < kRows * kChunks; first += kWarp) {
-      const int index = first + threadIdx.x % kWarp, row = index / kChunks, byte = index % kChunks * 16;
-      const uint32_t cacheRow = __shfl_sync(kAllLanes, laneRow, row);
-      const bool present = cacheRow != kAbsentRow;
-      copyOrZero(target + row * kPitch + byte, cache + size_t(present ? cacheRow : 0) * kRowBytes + byte, present,
-                 policy);
+    for (int first = 0; first < kRows * Row::kChunks; first += kWarp) {
+      const int index = first + threadIdx.x % kWarp, row = index / Row::kChunks,
+                byte = index % Row::kChunks * kChunkBytes;
+      const size_t cacheRow = __shfl_sync(kAllLanes, laneRow, row);
+      copyOrZero(target + row * kPitch + byte, cache + cacheRow * kRowBytes + Row::place(row, byte));
     }
   }
 };

@@ -1,105 +1,155 @@
-// Normalising and rotating one head, and the cache's layout.
+// Normalising, rotating and gating one head.
 #pragma once
 
-#include "core/ops/attention.h"
+#include "cuda/attention/cache.cuh"
 #include "cuda/reduce.cuh"
 
 namespace octavo::cuda {
 
-// The cache is [block][KV head][key or value][token in block][dimension]. This is a token's key, in rows of one
-// head; its value is blockSize rows further on.
-__device__ inline uint32_t keyRowOf(const AttentionOp& op, int block, int kvHead, int position) {
-  return (static_cast<uint32_t>(block) * op.kvHeads + kvHead) * 2 * op.blockSize + (position & (op.blockSize - 1));
-}
-
-// A row to be read as zeros: an unwritten value may be NaN, which a weight of zero would not hide.
-constexpr uint32_t kAbsentRow = ~0u;
-
-__device__ inline int blockIndexOf(const AttentionOp& op, int position) {
-  return position >> (__ffs(op.blockSize) - 1);
-}
-
-// What all the heads of one token need. None of it comes from the previous kernel.
+// Neither table needs anything of the previous kernel.
 template <int kHeadSize>
-struct alignas(16) HeadTables {
-  float cosines[kHeadSize / 2], sines[kHeadSize / 2], queryWeights[kHeadSize], keyWeights[kHeadSize];
+struct alignas(16) NormWeights {
+  float query[kHeadSize], key[kHeadSize];
 
-  // The block must synchronise before it reads them.
-  __device__ void fill(const AttentionOp& op, int position) {
-    for (int i = threadIdx.x; i < kHeadSize; i += blockDim.x) {
-      queryWeights[i] = op.queryNorm.weight ? op.queryNorm.weight.row<float>(0)[i] : 1;
-      keyWeights[i] = op.keyNorm.weight ? op.keyNorm.weight.row<float>(0)[i] : 1;
-      if (i >= kHeadSize / 2) continue;
-      float sine = 0, cosine = 1;
-      if (op.rope.frequencies) {
-        // Reduced to one turn in double precision, which keeps sincosf off its slow path.
-        const double turns = __fmul_rn(position, op.rope.frequencies.row<float>(0)[i]) * 0.15915494309189535;
-        sincospif(2 * static_cast<float>(turns - rint(turns)), &sine, &cosine);
-      }
-      cosines[i] = cosine * op.rope.gain, sines[i] = sine * op.rope.gain;
+  __device__ void fill(const AttentionOp& op, int threads) {
+    for (int i = threadIdx.x; i < kHeadSize; i += threads) {
+      query[i] = op.queryNorm.weight ? op.queryNorm.weight.row<float>(0)[i] : 1;
+      key[i] = op.keyNorm.weight ? op.keyNorm.weight.row<float>(0)[i] : 1;
     }
+  }
+};
+
+// Of one position. Pairs past the op's are left as they are.
+template <int kHeadSize>
+struct alignas(16) Rotation {
+  float cosines[kHeadSize / 2], sines[kHeadSize / 2];
+
+  __device__ void set(const AttentionOp& op, int position, int pair) {
+    float sine = 0, cosine = 1;
+    if (pair < op.rope.pairs()) {
+      // Reduced to one turn in double precision, which keeps sincosf off its slow path.
+      const double turns = __dmul_rn(__fmul_rn(position, op.rope.frequencies.row<float>(0)[pair]), 0.15915494309189535);
+      sincospif(2 * static_cast<float>(turns - rint(turns)), &sine, &cosine);
+      cosine *= op.rope.gain, sine *= op.rope.gain;
+    }
+    cosines[pair] = cosine, sines[pair] = sine;
   }
 };
 
 enum class HeadKind { query, key, value };
 
-// Eight lanes share a head. Each has a run of its first half and the matching run of its second.
+// Eight lanes share a head. Each has some runs of pairs: first their low dimensions, then their high ones.
+// Roundings are spelt out, so that every kernel gives a head the same bits.
 template <int kHeadSize>
-struct HeadShare {
+class HeadShare {
+ public:
   static constexpr int kLanes = 8;
-  static constexpr int kCount = kHeadSize / 2 / kLanes;
-  static constexpr int kRun = kCount % 8 == 0 ? 8 : kCount % 4 == 0 ? 4 : 2;
-  static constexpr int kRuns = 2 * kCount / kRun;
+  static constexpr int kPairs = kHeadSize / 2 / kLanes;
+  static constexpr int kRun = kPairs % 8 == 0 ? 8 : kPairs % 4 == 0 ? 4 : 2;
+  static constexpr int kRuns = 2 * kPairs / kRun;
 
-  Run<float, kRun> runs[kRuns];
+  struct Stored {
+    Run<uint32_t, kRun / 2> runs[kRuns];
+  };
 
-  __device__ static int dimensionOf(int run) {
-    return run / (kRuns / 2) * (kHeadSize / 2) + threadIdx.x % kLanes * kCount + run % (kRuns / 2) * kRun;
-  }
-
-  __device__ void load(const bf16* head) {
+  __device__ static Stored load(const AttentionOp& op, const bf16* head) {
+    Stored stored;
 #pragma unroll
     for (int run = 0; run < kRuns; run++) {
-      const auto stored = loadRun<kRun>(head + dimensionOf(run));
-      for (int i = 0; i < kRun; i++) runs[run][i] = stored[i];
+      stored.runs[run] = loadRun<kRun / 2>(reinterpret_cast<const uint32_t*>(head + dimensionOf(op, run)));
+    }
+    return stored;
+  }
+
+  __device__ explicit HeadShare(const Stored& stored) {
+#pragma unroll
+    for (int i = 0; i < 2 * kPairs; i += 2) {
+      const float2 pair = unpackPair(stored.runs[i / kRun][i % kRun / 2]);
+      runs_[i / kRun][i % kRun] = pair.x, runs_[i / kRun][i % kRun + 1] = pair.y;
     }
   }
 
   // Keys and values come out as the cache holds them. The whole warp must call.
-  __device__ void transform(const AttentionOp& op, HeadKind kind, const HeadTables<kHeadSize>& tables) {
+  __device__ void transform(const AttentionOp& op, HeadKind kind, const NormWeights<kHeadSize>& normWeights,
+                            const Rotation<kHeadSize>& rotation) {
     const bool query = kind == HeadKind::query;
-    float factor = query ? 1 : __frcp_rn(kind == HeadKind::key ? op.keyScale : op.valueScale);
+    float factor = query ? 1 : fastReciprocal(kind == HeadKind::key ? op.keyScale : op.valueScale);
     if (op.queryNorm.weight || op.keyNorm.weight) {
       float squares = 0;
 #pragma unroll
-      for (int i = 0; i < 2 * kCount; i++) squares += runs[i / kRun][i % kRun] * runs[i / kRun][i % kRun];
+      for (int i = 0; i < 2 * kPairs; i++)
+        squares = fmaf(runs_[i / kRun][i % kRun], runs_[i / kRun][i % kRun], squares);
       squares = reduceLanes<kLanes>(squares, Sum{});
       const Norm& norm = query ? op.queryNorm : op.keyNorm;
-      if (kind != HeadKind::value && norm.weight) factor *= rsqrtf(squares / kHeadSize + norm.epsilon);
+      if (kind != HeadKind::value && norm.weight) factor *= rsqrtf(fmaf(squares, 1.f / kHeadSize, norm.epsilon));
     }
-    const float* weights = query ? tables.queryWeights : tables.keyWeights;
+    const float* weights = query ? normWeights.query : normWeights.key;
 #pragma unroll
     for (int run = 0; run < kRuns / 2; run++) {
-      const int first = dimensionOf(run);
-      const auto cosines = loadRun<kRun>(tables.cosines + first), sines = loadRun<kRun>(tables.sines + first);
-      const auto lowWeights = loadRun<kRun>(weights + first),
-                 highWeights = loadRun<kRun>(weights + first + kHeadSize / 2);
+      const auto cosines = loadRun<kRun>(rotation.cosines + pairOf(run)),
+                 sines = loadRun<kRun>(rotation.sines + pairOf(run));
+      const auto lowWeights = loadRun<kRun>(weights + dimensionOf(op, run)),
+                 highWeights = loadRun<kRun>(weights + dimensionOf(op, run + kRuns / 2));
 #pragma unroll
       for (int i = 0; i < kRun; i++) {
-        float &low = runs[run][i], &high = runs[run + kRuns / 2][i];
+        float &low = runs_[run][i], &high = runs_[run + kRuns / 2][i];
         low *= factor, high *= factor;
         if (kind == HeadKind::value) continue;
         const float x = low * lowWeights[i], y = high * highWeights[i];
-        low = x * cosines[i] - y * sines[i], high = y * cosines[i] + x * sines[i];
+        low = fmaf(x, cosines[i], -(y * sines[i])), high = fmaf(y, cosines[i], x * sines[i]);
       }
     }
   }
 
-  template <typename T>
-  __device__ void store(T* head) const {
+  // Calls visit(its first dimension, run).
+  __device__ void forEachRun(const AttentionOp& op, auto visit) const {
 #pragma unroll
-    for (int run = 0; run < kRuns; run++) storeRun(head + dimensionOf(run), runs[run]);
+    for (int run = 0; run < kRuns; run++) visit(dimensionOf(op, run), runs_[run]);
+  }
+
+  // Into one of `rows`, which are laid out as the cache's are.
+  template <typename Cached>
+  __device__ void storeCached(const AttentionOp& op, void* rows, uint32_t row, int position) const {
+    using Row = CacheRow<kHeadSize, Cached>;
+    uint8_t* const bytes = static_cast<uint8_t*>(rows) + size_t{row} * Row::kBytes;
+    forEachRun(op, [&](int dimension, const auto& run) {
+      storeRun(reinterpret_cast<Cached*>(bytes + Row::place(position, dimension * sizeof(Cached))), run);
+    });
+  }
+
+ private:
+  __device__ static int pairOf(int run) { return threadIdx.x % kLanes * kPairs + run % (kRuns / 2) * kRun; }
+
+  // The dimensions that are not rotated pair up likewise, half of them with the other half.
+  __device__ static int dimensionOf(const AttentionOp& op, int run) {
+    const int pair = pairOf(run), rotated = op.rope.frequencies.columns;
+    if (run < kRuns / 2) return pair < rotated ? pair : pair + rotated;
+    return pair + (pair < rotated ? rotated : kHeadSize / 2);
+  }
+
+  Run<float, kRun> runs_[kRuns];
+};
+
+// Queries in shared memory, as operands of mma.sync: a head a row, padded by a chunk against bank conflicts.
+template <int kHeadSize, typename Cached>
+struct QueryRows {
+  static constexpr int kPitch = kHeadSize * sizeof(bf16) + kChunkBytes;
+
+  // A lane gets four neighbouring f8 dimensions of a key where mma expects two and, eight on, two more.
+  // Queries are reordered to match.
+  template <int kPairs>
+  __device__ static void store(uint8_t* queries, int row, unsigned dimension, const Run<uint32_t, kPairs>& pairs) {
+    if constexpr (sizeof(Cached) == 1) {
+      auto* target = reinterpret_cast<uint32_t*>(queries + row * kPitch) + dimension / 16 * 8 + dimension % 16 / 4 +
+                     dimension % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < kPairs; i++) target[i / 2 + i % 2 * 4] = pairs[i];
+    } else {
+      *reinterpret_cast<Run<uint32_t, kPairs>*>(queries + row * kPitch + dimension * sizeof(bf16)) = pairs;
+    }
   }
 };
+
+__device__ inline float gateFactor(float gate) { return fastReciprocal(1 + fastExp2(-kLog2E * gate)); }
 
 }  // namespace octavo::cuda

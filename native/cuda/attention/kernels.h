@@ -6,9 +6,9 @@
 
 namespace octavo::cuda {
 
-// Sequences with one row, from raw projections to output in one kernel.
+// Sequences with few rows, from raw projections to output in one kernel.
 Launch compileDecode(Context& context, const AttentionOp& op);
-// Sequences with several rows: one kernel fills the cache, and a second attends through it.
+// Sequences with more rows: one kernel fills the cache, and a second attends through it.
 Launch compileAppend(Context& context, const AttentionOp& op);
 Launch compileGenericPrefill(Context& context, const AttentionOp& op);
 // Hopper. Null for head sizes that it lacks.

@@ -1,4 +1,4 @@
-// Attention for sequences with several new tokens, on any card from Ampere on.
+// Attention for sequences with many new tokens, on any card from Ampere on.
 #include "core/ops/attention.h"
 #include "cuda/attention/flash.cuh"
 #include "cuda/attention/query_block.cuh"
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads)
   const auto* cache = static_cast<const uint8_t*>(op.cache.data);
   uint32_t cacheRow = block.cacheRowOf(*step, block.firstKey() + myKey);
   const auto copy = [&](uint32_t target, const uint8_t* source) {
-    Rows::template copyRows<kWarpKeys>(target + warp * kWarpKeys * Rows::kPitch, source, cacheRow, cachePolicy(false));
+    Rows::template copyRows<kWarpKeys>(target + warp * kWarpKeys * Rows::kPitch, source, cacheRow);
   };
   awaitEarlierKernels();
   copy(keys, cache);
@@ -45,8 +45,11 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 8
   for (int index = threadIdx.x * 8; index < S::kRows * kHeadSize; index += kThreads * 8) {
     const int row = index / kHeadSize, dimension = index % kHeadSize;
-    const auto pairs = loadRun<4>(reinterpret_cast<const uint32_t*>(block.query(row) + dimension));
-    for (int i = 0; i < 4; i++) Rows::storeQueryPair(memory, row, dimension + 2 * i, pairs[i]);
+    auto pairs = loadRun<4>(reinterpret_cast<const uint32_t*>(block.query(row) + dimension));
+    if constexpr (Rows::kWidened) {
+      for (int i = 0; i < 4; i++) pairs[i] = multiplyPairs(pairs[i], packPair(kPartnerBoost, kPartnerBoost));
+    }
+    QueryRows<kHeadSize, Cached>::store(memory, row, dimension, pairs);
   }
 
   FlashWarp<kHeadSize, Cached, S::kTiles, kKeys> flash;

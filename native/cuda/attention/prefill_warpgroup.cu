@@ -1,4 +1,4 @@
-// Attention for sequences with several new tokens, on Hopper's wgmma.
+// Attention for sequences with many new tokens, on Hopper's wgmma.
 //
 // Blocks are persistent. One warpgroup gathers pages into swizzled tiles, widening an f8 cache on the way. Two
 // more take 64 query rows each, and take turns on the tensor cores, so that one's softmax hides behind the
@@ -13,12 +13,17 @@ namespace octavo::cuda {
 namespace {
 
 constexpr int kConsumers = 2 * kWarpgroup;
-constexpr int kRows = 2 * kWarpgroupRows;  // of queries, and also of keys
-constexpr int kStages = 3;
+constexpr int kRows = 2 * kWarpgroupRows;  // of queries
 constexpr int kSlabColumns = kTileRowBytes / sizeof(bf16);
-constexpr int kSlabBytes = kRows * kTileRowBytes;
 
-using Block = QueryBlock<kRows, kRows>;
+// The widest head's sums leave registers, and its queries shared memory, for fewer keys.
+template <int kHeadSize>
+constexpr int kKeys = kHeadSize > 128 ? 64 : 128;
+template <int kHeadSize>
+constexpr int kStages = kHeadSize > 128 ? 2 : 3;
+
+template <int kHeadSize>
+using Block = QueryBlock<kRows, kKeys<kHeadSize>>;
 
 struct Parameters {
   AttentionOp op;
@@ -27,9 +32,10 @@ struct Parameters {
   int blocksPerSpan, blockCount;
 };
 
-// kRows heads, as slabs of kSlabColumns dimensions.
-template <int kHeadSize>
+// kHeads heads, as slabs of kSlabColumns dimensions.
+template <int kHeadSize, int kHeads>
 struct HeadTile {
+  static constexpr int kSlabBytes = kHeads * kTileRowBytes;
   uint8_t bytes[kHeadSize / kSlabColumns * kSlabBytes];
 
   __device__ uint8_t* at(int row, int dimension) {
@@ -55,46 +61,54 @@ struct Handover {
 
 template <int kHeadSize>
 struct Shared {
-  HeadTile<kHeadSize> queries, keys[kStages], values[kStages];
-  Handover query, key[kStages], value[kStages];
+  HeadTile<kHeadSize, kRows> queries;
+  HeadTile<kHeadSize, kKeys<kHeadSize>> keys[kStages<kHeadSize>], values[kStages<kHeadSize>];
+  Handover query, key[kStages<kHeadSize>], value[kStages<kHeadSize>];
 };
 
 // Work is sorted longest first, so blocks take it in a snake's order to end together.
-template <typename Visit>
+template <int kHeadSize, typename Visit>
 __device__ void forEachBlock(const Parameters& parameters, Visit visit) {
   for (int first = 0, lap = 0; first < parameters.blockCount; first += gridDim.x, lap++) {
     const int index = first + (lap % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     if (index >= parameters.blockCount) return;
-    const Block block(parameters.op, parameters.spans[index / parameters.blocksPerSpan],
-                      parameters.blocksPerSpan - 1 - index % parameters.blocksPerSpan);
+    const Block<kHeadSize> block(parameters.op, parameters.spans[index / parameters.blocksPerSpan],
+                                 parameters.blocksPerSpan - 1 - index % parameters.blocksPerSpan);
     if (!block.empty()) visit(block);
   }
 }
 
-// Each warp of the producer gathers 32 rows of a tile, in turns of four. A lane moves eight dimensions of each slab.
-template <typename Stored>
+// Each warp of the producer gathers a quarter of a tile's rows, in turns of four. A lane moves eight dimensions of
+// each slab. Rows of the cache are kPermuted.
+template <int kHeadSize, int kHeads, typename Stored, bool kPermuted>
 struct RowSources {
-  static constexpr int kTurns = 8;
+  static constexpr int kWarpRows = kHeads / 4, kTurns = kWarpRows / 4;
   const Stored* rows[kTurns];
 
-  // Lane l passes where row l of the warp starts, in units of `unit` elements.
-  __device__ RowSources(const Stored* base, uint32_t laneRow, uint32_t unit) {
+  __device__ static int laneRow() { return firstWarpRow() + threadIdx.x % kWarpRows; }
+
+  // Each lane passes where its laneRow() starts, in units of `unit` elements.
+  __device__ RowSources(const Stored* base, uint32_t start, uint32_t unit) {
 #pragma unroll
     for (int turn = 0; turn < kTurns; turn++) {
-      rows[turn] = base + threadIdx.x % 8 * 8 +
-                   size_t{unit} * __shfl_sync(kAllLanes, laneRow, 4 * turn + threadIdx.x % kWarp / 8);
+      const int row = 4 * turn + threadIdx.x % kWarp / 8;
+      rows[turn] = base + place(row, threadIdx.x % 8 * 8) + size_t{unit} * __shfl_sync(kAllLanes, start, row);
     }
   }
 
-  template <int kHeadSize>
-  __device__ void gather(int offset, HeadTile<kHeadSize>& tile, Handover& handover, int parity) const {
+  __device__ void gather(int offset, HeadTile<kHeadSize, kHeads>& tile, Handover& handover, int parity) const {
     constexpr int kSlabs = kHeadSize / kSlabColumns, kMoves = kTurns * kSlabs;
-    const int firstRow = threadIdx.x % kWarpgroup / kWarp * kWarp + threadIdx.x % kWarp / 8;
+    const int firstRow = firstWarpRow() + threadIdx.x % kWarp / 8;
     uint8_t* const firstTargets[] = {tile.at(firstRow, threadIdx.x % 8 * 8),
                                      tile.at(firstRow + 4, threadIdx.x % 8 * 8)};
-    const auto sourceOf = [&](int move) { return rows[move / kSlabs] + offset + move % kSlabs * kSlabColumns; };
+    // The rows of a turn have their slabs in the same order.
+    const auto sourceOf = [&](int move) {
+      const int turn = move / kSlabs;
+      return rows[turn] + offset + (place(4 * turn, move % kSlabs * kSlabColumns) - place(4 * turn, 0));
+    };
     const auto targetOf = [&](int move) {
-      return firstTargets[move / kSlabs % 2] + move / kSlabs / 2 * 8 * kTileRowBytes + move % kSlabs * kSlabBytes;
+      return firstTargets[move / kSlabs % 2] + move / kSlabs / 2 * 8 * kTileRowBytes +
+             move % kSlabs * kHeads * kTileRowBytes;
     };
     if constexpr (sizeof(Stored) == 2) {
       handover.empty.wait(parity ^ 1);
@@ -116,6 +130,12 @@ struct RowSources {
       handover.full.arrive();
     }
   }
+
+ private:
+  __device__ static int firstWarpRow() { return threadIdx.x % kWarpgroup / kWarp * kWarpRows; }
+  __device__ static int place(int row, int dimension) {
+    return kPermuted ? CacheRow<kHeadSize, Stored>::place(row, dimension * sizeof(Stored)) / sizeof(Stored) : dimension;
+  }
 };
 
 template <int kHeadSize, typename Cached>
@@ -123,21 +143,24 @@ __device__ void produce(const Parameters& parameters, Shared<kHeadSize>& shared)
   const AttentionOp& op = parameters.op;
   const auto* cache = static_cast<const Cached*>(op.cache.data);
   const bf16* queries = op.qkv.row<bf16>(0);
-  const int myRow = threadIdx.x % kWarpgroup, valueOffset = op.blockSize * kHeadSize;
+  constexpr int kRound = kKeys<kHeadSize>;
+  using CacheSources = RowSources<kHeadSize, kRound, Cached, true>;
+  using QuerySources = RowSources<kHeadSize, kRows, bf16, false>;
+  const int myRow = CacheSources::laneRow(), valueOffset = op.blockSize * kHeadSize;
   RingCursor cursor, queryCursor;
-  forEachBlock(parameters, [&](const Block& block) {
+  forEachBlock<kHeadSize>(parameters, [&](const Block<kHeadSize>& block) {
     uint32_t row = block.cacheRowOf(*parameters.step, block.firstKey() + myRow);
-    const bf16* query = block.query(myRow);
+    const bf16* query = block.query(QuerySources::laneRow());
     for (int dimension = 0; dimension < kHeadSize; dimension += kSlabColumns) prefetchToL2(query + dimension);
     if (sizeof(Cached) == 1) prefetchToL2(cache + size_t{row} * kHeadSize + valueOffset);
-    for (int key = block.firstKey(); key <= block.lastKey(); key += kRows, cursor.advance(kStages)) {
-      const uint32_t nextRow = block.cacheRowOf(*parameters.step, key + kRows + myRow);
-      RowSources(cache, row, kHeadSize).gather(0, shared.keys[cursor.stage], shared.key[cursor.stage], cursor.parity);
+    for (int key = block.firstKey(); key <= block.lastKey(); key += kRound, cursor.advance(kStages<kHeadSize>)) {
+      const uint32_t nextRow = block.cacheRowOf(*parameters.step, key + kRound + myRow);
+      CacheSources(cache, row, kHeadSize).gather(0, shared.keys[cursor.stage], shared.key[cursor.stage], cursor.parity);
       if (key == block.firstKey()) {
-        RowSources(queries, (query - queries) / 8, 8).gather(0, shared.queries, shared.query, queryCursor.parity);
+        QuerySources(queries, (query - queries) / 8, 8).gather(0, shared.queries, shared.query, queryCursor.parity);
         queryCursor.advance(1);
       }
-      RowSources(cache, row, kHeadSize)
+      CacheSources(cache, row, kHeadSize)
           .gather(valueOffset, shared.values[cursor.stage], shared.value[cursor.stage], cursor.parity);
       row = nextRow;
     }
@@ -148,14 +171,15 @@ __device__ void produce(const Parameters& parameters, Shared<kHeadSize>& shared)
 // Each turn starts the scores of some keys together with the sums over the keys before them.
 template <int kHeadSize>
 __device__ void consume(const Parameters& parameters, Shared<kHeadSize>& shared) {
+  constexpr int kRound = kKeys<kHeadSize>;
   const int group = uniform(threadIdx.x / kWarpgroup), warpRow = threadIdx.x / kWarp * kQueryTileRows;
   const Turns turns(group);
   RingCursor keyCursor, valueCursor, queryCursor;
-  forEachBlock(parameters, [&](const Block& block) {
-    Softmax<kHeadSize, kRows, false> softmax;
+  forEachBlock<kHeadSize>(parameters, [&](const Block<kHeadSize>& block) {
+    Softmax<kHeadSize, kRound, false> softmax;
     auto& scores = softmax.scores;
     auto& sums = softmax.sums;
-    uint32_t weights[kRows / 16][4];
+    uint32_t weights[kRound / 16][4];
 
     const auto startScores = [&] {
       shared.key[keyCursor.stage].acquire(keyCursor.parity);
@@ -171,21 +195,28 @@ __device__ void consume(const Parameters& parameters, Shared<kHeadSize>& shared)
     const auto endScores = [&](int key) {
       pin(scores);
       shared.key[keyCursor.stage].release();
-      keyCursor.advance(kStages);
-      if (key + kRows > block.lastKey()) shared.query.release();
+      keyCursor.advance(kStages<kHeadSize>);
+      if (key + kRound > block.lastKey()) shared.query.release();
       block.mask(softmax, warpRow, key);
       return softmax.exponentiate(parameters.op.scale * parameters.op.keyScale);
     };
     const auto packWeights = [&] {
 #pragma unroll
-      for (int key = 0; key < kRows; key += 16) softmax.weights(key, weights[key / 16]);
+      for (int key = 0; key < kRound; key += 16) softmax.weights(key, weights[key / 16]);
     };
     const auto startSums = [&] {
       shared.value[valueCursor.stage].acquire(valueCursor.parity);
+      constexpr int kSlabBytes = kRound * kTileRowBytes, kColumns = kHeadSize < 128 ? kHeadSize : 128;
       const Operand values(sharedAddress(&shared.values[valueCursor.stage]), kSlabBytes);
       beginProducts();
 #pragma unroll
-      for (int key = 0; key < kRows; key += 16) multiplyAddAsync(sums, weights[key / 16], values + key * kTileRowBytes);
+      for (int key = 0; key < kRound; key += 16) {
+#pragma unroll
+        for (int column = 0; column < kHeadSize; column += kColumns) {
+          multiplyAddAsync(reinterpret_cast<float (&)[kColumns / 8][4]>(sums[column / 8]), weights[key / 16],
+                           values + (column / kSlabColumns * kSlabBytes + key * kTileRowBytes));
+        }
+      }
       commitProducts();
     };
     const auto endSums = [&] {
@@ -194,7 +225,7 @@ __device__ void consume(const Parameters& parameters, Shared<kHeadSize>& shared)
       awaitProducts<0>();
       pin(sums);
       shared.value[valueCursor.stage].release();
-      valueCursor.advance(kStages);
+      valueCursor.advance(kStages<kHeadSize>);
     };
 
     shared.query.acquire(queryCursor.parity);
@@ -205,7 +236,7 @@ __device__ void consume(const Parameters& parameters, Shared<kHeadSize>& shared)
     endScores(block.firstKey());
     packWeights();
     pin(sums);
-    for (int key = block.firstKey() + kRows; key <= block.lastKey(); key += kRows) {
+    for (int key = block.firstKey() + kRound; key <= block.lastKey(); key += kRound) {
       startScores();
       startSums();
       turns.pass();
@@ -229,7 +260,7 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
 #if __CUDA_ARCH__ == 900
 
   auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(dynamicSharedMemory());
-  if (threadIdx.x < 1 + 2 * kStages) {
+  if (threadIdx.x < 1 + 2 * kStages<kHeadSize>) {
     Handover& handover = (&shared.query)[threadIdx.x];
     handover.full.initialize(kWarpgroup);
     handover.empty.initialize(kConsumers / kWarp);
@@ -251,12 +282,12 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
 
 Launch compileWarpgroupPrefill(Context& context, const AttentionOp& op) {
   return withHeadType(op, [&]<int kHeadSize, typename Cached>() -> Launch {
-    if constexpr (kHeadSize != 64 && kHeadSize != 128) {
+    if constexpr (kHeadSize % kSlabColumns != 0) {
       return nullptr;
     } else {
       const auto kernel = context.load(warpgroupPrefill<kHeadSize, Cached>);
       return [=, &context](const StepShape& shape) {
-        const int perSpan = Block::countPerSpan(op), count = perSpan * shape.prefillCount;
+        const int perSpan = Block<kHeadSize>::countPerSpan(op), count = perSpan * shape.prefillCount;
         context.launch(
             kernel,
             {dim3(std::min(count, context.multiprocessors)), kConsumers + kWarpgroup, sizeof(Shared<kHeadSize>)},

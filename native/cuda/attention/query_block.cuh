@@ -32,8 +32,7 @@ class QueryBlock {
 
   // Keys past the last repeat it: the mask hides them, but would not hide an unwritten NaN among the values.
   __device__ uint32_t cacheRowOf(const Step& step, int key) const {
-    key = min(key, lastPosition_);
-    return keyRowOf(op_, step.at(span_.blocks)[blockIndexOf(op_, key)], kvHead_, key);
+    return keyRowOf(op_, step.at(span_.blocks), kvHead_, min(key, lastPosition_));
   }
 
   // Rows past the end repeat the last one.
@@ -52,7 +51,8 @@ class QueryBlock {
     }
   }
 
-  __device__ void write(const auto& softmax, int firstRow) const {
+  __device__ void write(auto& softmax, int firstRow) const {
+    if (op_.gated) applyGates(softmax, firstRow);
     const auto writeAs = [&](auto* output) {
 #pragma unroll
       for (int half = 0; half < 2; half++) {
@@ -67,6 +67,17 @@ class QueryBlock {
   }
 
  private:
+  __device__ void applyGates(auto& softmax, int firstRow) const {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const bf16* gates = query(laneRow(firstRow, half)) + op_.firstGateColumn();
+      softmax.scale(half, [&](int dimension) {
+        const float2 pair = unpackPair(*reinterpret_cast<const uint32_t*>(gates + dimension));
+        return float2{gateFactor(pair.x), gateFactor(pair.y)};
+      });
+    }
+  }
+
   __device__ static int laneRow(int firstRow, int half) { return firstRow + 8 * half + threadIdx.x % kWarp / 4; }
   __device__ int tokenOf(int row) const { return (firstRow_ + row) / heads_; }
   __device__ int positionOf(int row) const { return span_.position + tokenOf(row); }

@@ -45,6 +45,14 @@ class Softmax {
     for (int i = 0; i < kHeadSize / 2; i++) sums[i / 4][i % 4] *= i % 4 < 2 ? decay.x : decay.y;
   }
 
+  // Multiplies the lane's part of one row's mean by factorsOf(dimension), a pair at a time.
+  __device__ void scale(int half, auto factorsOf) {
+    forEachPair(sums, half, [&](int dimension, float& low, float& high) {
+      const float2 factors = factorsOf(dimension);
+      low *= factors.x, high *= factors.y;
+    });
+  }
+
   // The weights of 16 keys, as the left operand of a product.
   __device__ void weights(int firstKey, uint32_t (&a)[4]) const {
 #pragma unroll
@@ -60,22 +68,28 @@ class Softmax {
   __device__ float finish(int half, float factor, Write write) const {
     const float total = reduceLanes<4>(totals_[half], Sum{});
     factor *= total == 0 ? 0 : __fdividef(kWidened ? kWidenedShrink : 1, total);
-#pragma unroll
-    for (int run = 0; run < kHeadSize / 8; run++) {
-      const int quad = threadIdx.x % 4, even = run / 2 * 2, index = 2 * half + run % 2;
-      if constexpr (kWidened) {
-        // Runs alternate between the even and the odd of 16 dimensions.
-        write(8 * even + 4 * quad + run % 2 * 2,
-              Run<float, 2>{sums[even][index] * factor, sums[even + 1][index] * factor});
-      } else {
-        write(8 * run + 2 * quad, Run<float, 2>{sums[run][2 * half] * factor, sums[run][2 * half + 1] * factor});
-      }
-    }
+    forEachPair(sums, half, [&](int dimension, float low, float high) {
+      write(dimension, Run<float, 2>{low * factor, high * factor});
+    });
     return largest_[half] + (total == 0 ? 0 : __log2f(total) - kWeightExponent);
   }
 
  private:
   static constexpr float kWeightExponent = kWidened ? 100 : 0;  // of kPartnerBoost
+
+  // Calls visit(dimension, its sum, the next dimension's sum) for the lane's part of one row.
+  __device__ static void forEachPair(auto& sums, int half, auto visit) {
+#pragma unroll
+    for (int run = 0; run < kHeadSize / 8; run++) {
+      const int quad = threadIdx.x % 4, even = run / 2 * 2, index = 2 * half + run % 2;
+      if constexpr (kWidened) {
+        // Runs alternate between the even and the odd of 16 dimensions.
+        visit(8 * even + 4 * quad + run % 2 * 2, sums[even][index], sums[even + 1][index]);
+      } else {
+        visit(8 * run + 2 * quad, sums[run][2 * half], sums[run][2 * half + 1]);
+      }
+    }
+  }
 
   __device__ float exponentiate(int half, float factor) {
     float largest = -INFINITY;

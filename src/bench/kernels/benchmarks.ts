@@ -1,4 +1,5 @@
 import type { DeviceOptions, DeviceTraits } from "../../program/addon.js";
+import { GRAPH_SEQUENCE_ROWS } from "../../program/buckets.js";
 import { DTYPE_BYTES, type Op, type Tensor } from "../../program/ops.js";
 import { matrixBytes, tensorBytes } from "../../program/tensors.js";
 import { type AttentionCase, attentionData, attentionStep, placeAttention, reserveCache } from "./attention-case.js";
@@ -72,7 +73,7 @@ export function fillRandomly(bed: Testbed, cache: Tensor): Tensor {
 type Heads = Pick<AttentionCase, "heads" | "groupSize" | "headSize">;
 export type Batch = readonly [sequences: number, context: number, rows: number];
 
-function attentionBenchmark(heads: Heads, f8Cache: boolean, [sequences, context, rows]: Batch): Benchmark {
+export function attentionBenchmark(heads: Heads, f8Cache: boolean, [sequences, context, rows]: Batch): Benchmark {
   const each = (value: number): number[] => new Array(sequences).fill(value);
   const spec = { ...heads, rope: 1, f8Cache, contexts: each(context), steps: [each(rows)] };
   const place = (bed: Testbed): Workload => {
@@ -82,13 +83,13 @@ function attentionBenchmark(heads: Heads, f8Cache: boolean, [sequences, context,
     return {
       ops: copies(cacheBytes, () => ({ ...op, cache: fillRandomly(bed, reserveCache(bed, spec, data)) })),
       step: attentionStep(op, data, data.steps[0]),
-      capturable: rows === 1,
+      capturable: rows <= GRAPH_SEQUENCE_ROWS,
       bytes: cacheBytes + tensorBytes(op.qkv) + tensorBytes(op.output),
       flops: 4 * sequences * rows * (context + (rows + 1) / 2) * op.heads * op.headSize,
     };
   };
   const shape = `${heads.heads}/${heads.heads / heads.groupSize}x${heads.headSize} ${f8Cache ? "f8" : "bf16"}`;
-  const work = rows === 1 ? "decode" : "prefill";
+  const work = rows <= GRAPH_SEQUENCE_ROWS ? "decode" : "prefill";
   return { name: `attention ${work} ${shape} streams=${sequences} context=${context} rows=${rows}`, place };
 }
 
@@ -149,8 +150,8 @@ const SUITES: Record<DeviceOptions["kind"], Suite> = {
     shapes: [[6144, 4096], [4096, 4096], [28672, 4096], [4096, 14336], [2112, 7168], [1024, 3072]],
     layer: [[6144, 4096, "norm"], [28672, 4096, "gated"], [4096, 14336, "residual"], [128256, 4096, "head"]],
     rows: [1, 4, 16, 64, 256, 1024, 4096],
-    heads: [{ heads: 32, groupSize: 4, headSize: 128 }, { heads: 32, groupSize: 4, headSize: 64 }, { heads: 48, groupSize: 48, headSize: 128 }],
-    batches: [[1, 192, 1], [1, 4096, 1], [1, 32768, 1], [16, 192, 1], [64, 4096, 1], [256, 192, 1], [256, 1500, 1], [32, 0, 128], [1, 0, 4096], [1, 30720, 2048]],
+    heads: [{ heads: 32, groupSize: 4, headSize: 128 }, { heads: 32, groupSize: 4, headSize: 64 }, { heads: 48, groupSize: 48, headSize: 128 }, { heads: 16, groupSize: 4, headSize: 256 }],
+    batches: [[1, 192, 1], [1, 4096, 1], [1, 32768, 1], [1, 192, 5], [1, 32768, 5], [16, 192, 1], [64, 4096, 1], [256, 192, 1], [256, 1500, 1], [32, 0, 128], [1, 0, 4096], [1, 30720, 2048]],
     outputs: [1, 16, 256],
   },
   // Qwen3-0.6B and SmolLM2-135M.

@@ -7,6 +7,7 @@ import {
   reserveCache,
 } from "../../../src/bench/kernels/attention-case.js";
 import { hash } from "../../../src/bench/kernels/random.js";
+import { GRAPH_SEQUENCE_ROWS } from "../../../src/program/buckets.js";
 import { AttentionReference } from "./attention-reference.js";
 import { expectRows, readRows } from "./compare.js";
 import { type DefineCase, describeCase, LIMITS, rememberLast } from "./targets.js";
@@ -42,6 +43,16 @@ const SCHEDULES = {
   oneStream: decodeOnly([2046], 3),
   manyStreams: decodeOnly(Array.from({ length: 150 }, (_, index) => hash(index) % 70)),
   someStreams: decodeOnly(Array.from({ length: 20 }, (_, index) => hash(index) % 600)),
+  /** A token and its drafts, across the edges of pages and of a kernel's ranges of keys. */
+  drafts: {
+    contexts: [0, 61, 125, 1021],
+    steps: [
+      [8, 5, 2, 5],
+      [3, 1, 8, 8],
+      [0, 0, 0, 5],
+      [0, 7, 0, 0],
+    ],
+  },
   context32k: { contexts: [32_750], steps: [[1], [17]] },
 };
 
@@ -69,6 +80,11 @@ const CASES: [keyof typeof SCHEDULES, Omit<AttentionCase, "contexts" | "steps">]
   ["prompt", { heads: 8, groupSize: 4, headSize: 128, rope: 1 }],
   ["prompt", { heads: 4, groupSize: 2, headSize: 64, rope: 1, window: 130, f8Cache: true, blockSize: 64 }],
   ["prompt", { heads: 2, groupSize: 1, headSize: 256, rope: 1, norms: true, blockSize: 256 }],
+  ["prompt", { heads: 8, groupSize: 4, headSize: 256, rope: 1, rotated: 64, gated: true, f8Cache: true }],
+  ["drafts", { heads: 8, groupSize: 4, headSize: 128, rope: 1, norms: true, deadRows: 3 }],
+  ["drafts", { heads: 7, groupSize: 7, headSize: 64, rope: 1, window: 70, f8Cache: true, blockSize: 4 }],
+  ["drafts", { heads: 8, groupSize: 8, headSize: 256, rope: 1, rotated: 64, gated: true }],
+  ["drafts", { heads: 48, groupSize: 48, headSize: 128, f8Cache: true }],
   ["longChunks", { heads: 4, groupSize: 4, headSize: 128, rope: 1 }],
   ["longChunks", { heads: 3, groupSize: 3, headSize: 64, rope: 1, window: 700, f8Cache: true }],
   ["longDecode", { heads: 8, groupSize: 4, headSize: 128, rope: 1, norms: true }],
@@ -126,7 +142,11 @@ export function defineAttentionCases(define: DefineCase) {
         }
         for (const [index, chunks] of data.steps.entries()) {
           const op = placeAttention(bed, spec, data, cache, chunks);
-          bed.run([op], attentionStep(op, data, chunks), capture && chunks.every(({ rows }) => rows === 1));
+          bed.run(
+            [op],
+            attentionStep(op, data, chunks),
+            capture && chunks.every(({ rows }) => rows <= GRAPH_SEQUENCE_ROWS),
+          );
           const layout = chunks.slice(0, 6).map(({ position, rows }) => `${rows} at ${position}`);
           const label = `step ${index} (${layout.join(", ")})`;
           expectRows(bed, op.output, expected[index].length, (row) => expected[index][row], {
