@@ -67,10 +67,13 @@ class Communicator final : public NcclGroup {
   ~Communicator() override { abort(); }
 
   void join(ncclUniqueId id, int size, int rank) {
+    size_ = size;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     complete(library_.ncclCommInitRankConfig(&communicator_, size, id, rank, &config), "joining the group");
   }
+
+  int size() const override { return size_; }
 
   void allReduce(void* values, size_t count, DType dtype, cudaStream_t stream) override {
     const ncclDataType_t type = dtype == DType::f32 ? ncclFloat32 : ncclBfloat16;
@@ -121,6 +124,7 @@ class Communicator final : public NcclGroup {
   const Library library_;
   const DeviceOptions options_;
   ncclComm_t communicator_ = nullptr;
+  int size_ = 0;
 };
 
 // A copy of the library reads NCCL_HOSTID once, for its first communicator. The environment is the process's,

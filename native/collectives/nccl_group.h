@@ -10,6 +10,7 @@ namespace octavo {
 class NcclGroup {
  public:
   virtual ~NcclGroup() = default;
+  virtual int size() const = 0;
   virtual void allReduce(void* values, size_t count, DType dtype, cudaStream_t stream) = 0;
   // `output` gets each rank's `count` floats in rank order.
   virtual void allGather(const void* input, void* output, size_t count, cudaStream_t stream) = 0;

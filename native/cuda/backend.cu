@@ -20,7 +20,8 @@ class CudaBackend final : public Backend {
   }
 
   DeviceTraits traits() const override {
-    return {context_.name, context_.hopper ? "hopper" : "generic", context_.hopper, kStreamedRows, true};
+    const int wideActivationRows = context_.deterministic ? 0 : kStreamedRows;
+    return {context_.name, context_.hopper ? "hopper" : "generic", context_.hopper, wideActivationRows, true};
   }
 
   MemoryInfo memory() const override {

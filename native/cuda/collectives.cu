@@ -2,10 +2,13 @@
 #include "collectives/nccl_group.h"
 #include "core/ops/collectives.h"
 #include "cuda/context.h"
+#include "cuda/ordered_all_reduce.h"
 
 namespace octavo::cuda {
 
 Launch compile(Context& context, const AllReduceOp& op) {
+  // Two addends have only one sum.
+  if (context.deterministic && context.groups[op.group]->size() > 2) return compileOrderedAllReduce(context, op);
   return [&context, &group = *context.groups[op.group], tensor = op.tensor](const StepShape& shape) {
     group.allReduce(tensor.data, size_t(shape.tokens) * tensor.columns, tensor.dtype, context.stream);
     context.fence();

@@ -4,30 +4,12 @@ import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { beforeAll, expect, test } from "vitest";
 import { writeTestCheckpoint } from "../support/checkpoints.js";
-import { type Server, startServer } from "../support/server.js";
+import { startServer } from "../support/server.js";
 import { expectIdle, greedy, ON_CPU, promptOf, sabotage, scratchFolder, serve } from "./helpers.js";
+import { askInTurn, askTogether } from "./invariance.js";
 
 const { folder } = await writeTestCheckpoint(scratchFolder(), { architecture: "llama", format: "block" });
 const nccl = join(scratchFolder(), "libnccl.so.2");
-
-const sampled = { temperature: 0.9, top_p: 0.9, seed: 7, repetition_penalty: 1.2, frequency_penalty: 0.3 };
-const REQUESTS = [
-  greedy(promptOf(20), 300),
-  greedy(promptOf(150, 1), 40, sampled),
-  greedy([...promptOf(100, 1), ...promptOf(30, 2)], 60, { ...sampled, n: 3 }),
-  greedy(promptOf(70, 3), 90, { echo: true }),
-  greedy([5], 50, { ignore_eos: false, min_tokens: 20, stop_token_ids: [9], logit_bias: { 9: 100 } }),
-].map((request) => ({ ...request, logprobs: 2, return_tokens_as_token_ids: true }));
-
-const ask = async (server: Server, request: (typeof REQUESTS)[number]) =>
-  (await server.client.completions.create(request)).choices;
-const askTogether = (server: Server) => Promise.all(REQUESTS.map((request) => ask(server, request)));
-
-async function askInTurn(server: Server) {
-  const replies = [];
-  for (const request of REQUESTS) replies.push(await ask(server, request));
-  return replies;
-}
 
 let solo: Awaited<ReturnType<typeof askInTurn>>;
 

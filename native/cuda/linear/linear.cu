@@ -63,9 +63,10 @@ RowLaunch compileManyRows(Context& context, const LinearOp& op) {
 Launch compile(Context& context, const LinearOp& op) {
   require(op.input.dtype == DType::bf16 || op.input.dtype == DType::f8, "activations must be bf16");
   require(!op.residual || op.residual.dtype == DType::bf16, "a residual must be bf16");
-  const bool quantized = op.quantize.granularity != InputQuantization::none;
-  const RowLaunch few = quantized ? nullptr : compileFewRows(context, op);
-  const RowLaunch many = quantized || op.input.rows > kStreamedRows ? compileManyRows(context, op) : nullptr;
+  // The two kernels sum in different orders.
+  const bool streams = op.quantize.granularity == InputQuantization::none && !context.deterministic;
+  const RowLaunch few = streams ? compileFewRows(context, op) : nullptr;
+  const RowLaunch many = !streams || op.input.rows > kStreamedRows ? compileManyRows(context, op) : nullptr;
   return [few, many, extent = op.extent](const StepShape& shape) {
     const int rows = shape.rowsOf(extent);
     if (rows > 0) (few && rows <= kStreamedRows ? few : many)(rows);

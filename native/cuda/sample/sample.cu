@@ -133,7 +133,9 @@ Launch compile(Context& context, const SampleOp& op) {
   return [&context, op, adjusted](const StepShape& shape) {
     if (shape.outputs == 0) return;
     // Even with many outputs a row has two blocks, so that the rows in progress fit in L2 for every pass.
-    const int teamSize = !context.hopper ? 1 : shape.outputs <= 12 ? kLargestTeam : shape.outputs <= 32 ? 4 : 2;
+    const int fittedSize = shape.outputs <= 12 ? kLargestTeam : shape.outputs <= 32 ? 4 : 2;
+    // The size of a team sets the order of its sums.
+    const int teamSize = !context.hopper ? 1 : context.deterministic ? 4 : fittedSize;
     const size_t bitBytes = 2 * (op.vocabulary / teamSize / 32 + 2) * sizeof(uint32_t);
     context.launch(sample, {dim3(shape.outputs * teamSize), kTeamThreads, bitBytes, teamSize}, op, context.step,
                    context.plan, static_cast<float*>(adjusted.get()), teamSize);

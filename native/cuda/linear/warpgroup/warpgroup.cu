@@ -36,9 +36,10 @@ Choice estimate(const Context& context, const LinearOp& op, int rows, const Vari
             tileTokens = roundUp(ceilDivide(rows, tokenTiles), 8 * sharers);
   const int tiles = ceilDivide(op.weight.rows, shape.rows() * sharers) * tokenTiles;
   const int waves = ceilDivide(tiles, residentClusters);
-  Choice choice{&variant, tileTokens, splits, sharers, ceilDivide(tiles, waves) * clusterSize, INFINITY};
+  Choice choice{&variant, tileTokens, splits, sharers, (splits > 1 ? tiles : ceilDivide(tiles, waves)) * clusterSize,
+                INFINITY};
   const bool partsFit = (splits - 1) * shape.partBytes() <= stagesOf(context, op, shape) * shape.stageBytes();
-  if (splits > 1 && (waves > 1 || depthTiles < splits || !partsFit)) return choice;
+  if (splits > 1 && ((waves > 1 && !context.deterministic) || depthTiles < splits || !partsFit)) return choice;
 
   const double tensorCores = (op.weight.dtype == DType::sparseF8 ? 0.7 : 1.13) * shape.groups * shape.tokens;
   const double products = scaledByDepth(op.scales)        ? 129 + shape.tokens * (0.75 * shape.groups + 0.23)
@@ -53,10 +54,12 @@ Choice estimate(const Context& context, const LinearOp& op, int rows, const Vari
   return choice;
 }
 
-Choice choose(const Context& context, const LinearOp& op, int rows, std::span<const Variant> variants) {
+Choice choose(const Context& context, const LinearOp& op, int rows, std::span<const Variant> variants,
+              int fixedSplits = 0) {
   Choice best{.time = INFINITY};
   for (const Variant& variant : variants) {
     for (const auto [splits, sharers] : {std::pair{1, 1}, {1, 2}, {2, 1}, {4, 1}}) {
+      if (fixedSplits > 0 && splits != fixedSplits) continue;
       const Choice choice = estimate(context, op, rows, variant, splits, sharers);
       if (choice.time < best.time) best = choice;
     }
@@ -85,7 +88,9 @@ void launchChoice(Context& context, const LinearOp& op, InputScales scales, int 
   };
   Grid grid{dim3(choice.blocks), shape.threads(), size_t(shape.sharedBytes(op, stages))};
   const int cluster = choice.splits * choice.sharers;
-  if (shape.blocksPerMultiprocessor() == 2 && cluster <= 2) grid = context.oneBlockEach(shape.threads());
+  if (shape.blocksPerMultiprocessor() == 2 && cluster <= 2 && choice.blocks <= context.multiprocessors) {
+    grid = context.oneBlockEach(shape.threads());
+  }
   grid.cluster = cluster;
   const float sumFactor = (op.quantize.granularity == InputQuantization::fixed ? op.quantize.scale : 1) *
                           (op.weight.dtype == DType::fp4 ? kFp4Divisor : 1);
@@ -103,8 +108,10 @@ RowLaunch compileWarpgroupGemm(Context& context, const LinearOp& op, InputScales
       pickForWeights(op.weight.dtype, op.scales,
                      [&]<typename Weight, bool kScaledByDepth> { return warpgroupVariants<Weight, kScaledByDepth>(); });
   for (const Variant& variant : variants) context.load(variant.kernel);
-  return [&context, op, scales, variants](int rows) {
-    launchChoice(context, op, scales, rows, choose(context, op, rows, variants));
+  // Only the splits change the order along K. More than two would cost a large step more than they save a small one.
+  const int fixedSplits = context.deterministic ? std::min(choose(context, op, 1, variants).splits, 2) : 0;
+  return [&context, op, scales, variants, fixedSplits](int rows) {
+    launchChoice(context, op, scales, rows, choose(context, op, rows, variants, fixedSplits));
   };
 }
 
