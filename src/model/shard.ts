@@ -40,6 +40,7 @@ export function createShard(
     group,
     stage,
     expertParallel: plan.expertParallel ?? false,
+    speculates: plan.speculation !== undefined,
     memory,
     ...readingFrom(checkpoint, format, memory, plan),
     dtype: plan.dtype,

@@ -22,6 +22,7 @@ LatentAttentionOp read(Tag<LatentAttentionOp>, const Fields& op, Views& views) {
                               .cache = views.tensor(op, "cache"),
                               .blockSize = op.count("blockSize"),
                               .cacheScale = op.real("cacheScale"),
+                              .drafts = op.flag("drafts"),
                               .output = views.tensor(op, "output")};
   if (op.has("rope")) {
     const Fields rope = op.object("rope");

@@ -22,6 +22,7 @@ struct LatentAttentionOp {
   Tensor cache;
   int blockSize;
   float cacheScale;
+  bool drafts;
   Tensor output;
 
   OCTAVO_SHARED int latentSize() const { return expansion.columns; }

@@ -1,8 +1,7 @@
 // The absorbed form for 64 queries a block, on Hopper's wgmma, where the cost is the products.
 //
-// A tile of keys passes through three roles. The last warpgroup loads it, and widens an f8 cache. The first scores
-// it, and puts the weights in the place of the rotated keys. The two between add the tile to their halves of the means,
-// while the next one's softmax runs.
+// A tile of keys passes through three roles. The last warpgroup loads it, and widens an f8 cache. The first turns it
+// into weights. The two between add it to their halves of the means, while the next tile's softmax runs.
 #include "cuda/attention/softmax.cuh"
 #include "cuda/latent/schedule.cuh"
 #include "cuda/wgmma.cuh"
@@ -10,12 +9,12 @@
 namespace octavo::cuda::latent {
 namespace {
 
-constexpr int kKeys = 64, kStages = 2;
+// Three stages fit, so one loads while the others are scored and added.
+constexpr int kKeys = 48, kStages = 3;
 constexpr int kThreads = 4 * kWarpgroup;
 constexpr int kWideners = kWarpgroup / kWarp - 1;
 constexpr int kHalfDimensions = kLatentSize / 2;
 constexpr int kSlabDimensions = kTileRowBytes / sizeof(bf16);
-constexpr int kFirstWeightChunk = kLatentSize / kRun;
 
 // Products this narrow would be bound by shared memory if both operands came from it. Registers hold most of a query.
 constexpr int kHeldDimensions = 6 * kSlabDimensions;
@@ -30,6 +29,7 @@ struct Handover {
   float factors[kWarpgroupQueries];
   Mean* means[kWarpgroupQueries];
   Barrier weighed;
+  Barrier turn;  // to use the tensor cores
 };
 
 template <typename Cached>
@@ -38,6 +38,7 @@ struct Shared {
 
   uint8_t tiles[kStages][Ring::kGroups][Group::kBytes];
   uint8_t queries[(kTokenSize - kHeldDimensions) / kSlabDimensions][kQuerySlabBytes];
+  uint8_t weights[kStages][kQuerySlabBytes];
   Handover handovers[kStages];
   Barrier widened[kStages];
   Ring ring;
@@ -51,16 +52,17 @@ __device__ uint64_t describe(Operand operand) {
 }
 
 // clang-format off
-// sums[64 × 64] (+)= a[64 × 16] · b[64 × 16]ᵀ
-__device__ void addScores(float (&sums)[8][4], const uint32_t (&a)[4], Operand b, bool accumulate) {
-  HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
-             NAMES_32 "}, {%32,%33,%34,%35}, %36, keep, 1, 1, 0; }"
-             : SUMS_32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe(b)), "r"(int{accumulate}));
+#define NAMES_24 NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+// sums[64 × 48] (+)= a[64 × 16] · b[48 × 16]ᵀ
+__device__ void addScores(float (&sums)[6][4], const uint32_t (&a)[4], Operand b, bool accumulate) {
+  HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, %29, 0; wgmma.mma_async.sync.aligned.m64n48k16.f32.bf16.bf16 {"
+             NAMES_24 "}, {%24,%25,%26,%27}, %28, keep, 1, 1, 0; }"
+             : SUMS_16(0), SUMS_8(16) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe(b)), "r"(int{accumulate}));
 }
 
-__device__ void addScores(float (&sums)[8][4], Operand a, Operand b) {
-  HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NAMES_32 "}, %32, %33, 1, 1, 1, 0, 0;"
-             : SUMS_32(0) : "l"(a.descriptor()), "l"(describe(b)));
+__device__ void addScores(float (&sums)[6][4], Operand a, Operand b) {
+  HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n48k16.f32.bf16.bf16 {" NAMES_24 "}, %24, %25, 1, 1, 1, 0, 0;"
+             : SUMS_16(0), SUMS_8(16) : "l"(a.descriptor()), "l"(describe(b)));
 }
 
 // 128 columns of sums, from kColumn on, += a[64 × 16] · b[16 × 128]
@@ -68,9 +70,17 @@ template <int kColumn>
 __device__ void addLatents(float (&sums)[kHalfDimensions / 8][4], Operand a, Operand b) {
   b = b + kColumn / kSlabDimensions * kGroupSlabBytes;
   HOPPER_ASM("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" NAMES_64 "}, %64, %65, 1, 1, 1, 0, 1;"
-             : SUMS_64(kColumn / 2) : "l"(describe(a)), "l"(describe(b)));
+             : SUMS_64(kColumn / 2) : "l"(a.descriptor()), "l"(describe(b)));
 }
 // clang-format on
+
+__device__ bool hasPassed(const Barrier& barrier, int parity) {
+  int passed = 0;
+  HOPPER_ASM("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }" : "=r"(
+                 passed) : "r"(barrier.address()),
+             "r"(parity));
+  return passed;
+}
 
 __device__ int queryIndex(int half) {
   return threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4 + 8 * half;
@@ -141,6 +151,7 @@ __device__ void score(const Schedule& schedule, Shared<Cached>& shared) {
     uint32_t held[kHeldDimensions / 16][4];
     loadQueries(schedule, shared.ring.notes[cursor.stage], held, shared.queries[0]);
     Softmax<8, kKeys, false> softmax;  // the sums are elsewhere
+    Barrier* owedTurn = nullptr;
     for (bool more = true; more; cursor.advance(kStages)) {
       const TileNote& note = shared.ring.notes[cursor.stage];
       Handover& handover = shared.handovers[cursor.stage];
@@ -158,6 +169,7 @@ __device__ void score(const Schedule& schedule, Shared<Cached>& shared) {
         }
       }
       commitProducts();
+      if (owedTurn) owedTurn->arrive();
       awaitProducts<0>();
       pin(softmax.scores);
       more = note.tilesLeft > 0;
@@ -168,14 +180,13 @@ __device__ void score(const Schedule& schedule, Shared<Cached>& shared) {
         }
       }
       const float2 decay = softmax.exponentiate(schedule.op.scale * schedule.op.cacheScale);
-      syncThreads(1, kWarpgroup);  // every warp has read the rotated keys
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         const int index = queryIndex(half);
-        uint8_t* const row = shared.tiles[cursor.stage][index / kGroupTokens] + threadIdx.x % 4 * sizeof(uint32_t);
+        uint8_t* const row = shared.weights[cursor.stage] + threadIdx.x % 4 * sizeof(uint32_t);
 #pragma unroll
         for (int run = 0; run < kKeys / kRun; run++) {
-          *reinterpret_cast<uint32_t*>(row + Group::offsetOf(index % kGroupTokens, kFirstWeightChunk + run)) =
+          *reinterpret_cast<uint32_t*>(row + offsetInTile(index, run * kChunkBytes)) =
               packPair(softmax.scores[run][2 * half], softmax.scores[run][2 * half + 1]);
         }
         if (threadIdx.x % 4 == 0) handover.decays[index] = half ? decay.y : decay.x;
@@ -190,6 +201,11 @@ __device__ void score(const Schedule& schedule, Shared<Cached>& shared) {
       }
       exposeToAsyncUnits();
       handover.weighed.arrive();
+      // Adding this tile would slow the next one's scores, and then leave the tensor cores idle during its softmax.
+      RingCursor next = cursor;
+      next.advance(kStages);
+      owedTurn = more && hasPassed(shared.full(next.stage), next.parity) ? &handover.turn : nullptr;
+      if (!owedTurn) handover.turn.arrive();
     }
   }
 }
@@ -220,12 +236,15 @@ __device__ void accumulate(Shared<Cached>& shared, int firstDimension) {
       handover.weighed.wait(cursor.parity);
       if (shared.ring.notes[cursor.stage].rows == 0) return;
       const float decays[] = {handover.decays[queryIndex(0)], handover.decays[queryIndex(1)]};
+      if (__any_sync(kAllLanes, decays[0] != 1 || decays[1] != 1)) {
 #pragma unroll
-      for (int i = 0; i < kHalfDimensions / 2; i++) sums[i / 4][i % 4] *= decays[i % 4 / 2];
+        for (int i = 0; i < kHalfDimensions / 2; i++) sums[i / 4][i % 4] *= decays[i % 4 / 2];
+      }
       const uint32_t tile = sharedAddress(shared.tiles[cursor.stage]);
-      const Operand weights(tile + kLatentSize / kSlabDimensions * kGroupSlabBytes);
+      const Operand weights(sharedAddress(shared.weights[cursor.stage]));
       const Operand latents(tile + firstDimension / kSlabDimensions * kGroupSlabBytes, kGroupSlabBytes);
       pin(sums);
+      handover.turn.wait(cursor.parity);
       beginProducts();
 #pragma unroll
       for (int step = 0; step < kKeys / 16; step++) {
@@ -250,6 +269,7 @@ __global__ void __launch_bounds__(kThreads, 1) warpgroupAttention(const __grid_c
   letNextKernelStart();
   if (threadIdx.x < kStages) {
     shared.handovers[threadIdx.x].weighed.initialize(kWarpgroup);
+    shared.handovers[threadIdx.x].turn.initialize(kWarpgroup);
     shared.widened[threadIdx.x].initialize(kWideners * kWarp);
   }
   shared.ring.start(schedule, 2 * kWarpgroup / kWarp);

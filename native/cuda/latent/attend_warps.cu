@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kWarps = 4, kThreads = (kWarps + 1) * kWarp;
 constexpr int kKeys = 32;
-constexpr int kSmallStepRows = 8;
+constexpr int kFewRows = 8;
 constexpr int kWarpDimensions = kLatentSize / kWarps;
 constexpr int kSteps = kWarpDimensions / 16;  // and one more, of the rotated part
 
@@ -190,7 +190,7 @@ AbsorbedLaunch compileWarpAttention(Context& context, const LatentAttentionOp& o
   static_assert(sizeof(Shared<f8>) >= sizeof(Shared<bf16>));
   return [&context, kernel](const Absorbed& pass) {
     // A second block hides the first one's waits, but keeps out the kernels before and after, which a small step needs.
-    const int resident = pass.endRow - pass.firstRow > kSmallStepRows ? 2 : 1;
+    const int resident = pass.endRow - pass.firstRow > kFewRows ? 2 : 1;
     const Schedule schedule(context, pass, kWarpQueries, resident * context.multiprocessors);
     context.launch(kernel, {dim3(schedule.partitions * schedule.headGroups), kThreads, sizeof(Shared<f8>)}, schedule);
   };

@@ -16,7 +16,7 @@ OCTAVO_SHARED inline bool isExpanded(const Sequence& sequence, int mostKeys) {
 }
 
 // One query's weighted mean of the latents of some keys.
-struct alignas(32) Mean {
+struct alignas(128) Mean {
   bf16 values[kLatentSize];
   float logWeight;  // base 2
   // In the mean that starts at key 0: how many later partitions go on with its keys, and the first of their means.
@@ -35,8 +35,8 @@ struct Absorbed {
   int spillStride;
 
   __device__ int liveEnd() const { return min(endRow, step->tokens); }
-  __device__ bool isLive(int row) const {
-    return row < liveEnd() && (mostExpandedKeys == 0 || !isExpanded(step->sequenceOfRow(row), mostExpandedKeys));
+  __device__ bool isAbsorbed(int row) const {
+    return mostExpandedKeys == 0 || !isExpanded(step->sequenceOfRow(row), mostExpandedKeys);
   }
   __device__ size_t indexOf(int row, int head) const { return size_t(row - firstRow) * op.heads + head; }
 };

@@ -18,8 +18,8 @@ struct Rows {
 };
 
 // From the first absorbed row to the last.
-Rows absorbedRows(const StepShape& shape, int mostExpandedKeys) {
-  if (!shape.step) return {0, shape.tokens, false};
+Rows absorbedRows(const StepShape& shape, bool drafts, int mostExpandedKeys) {
+  if (!shape.step) return {0, shape.tokens, drafts};
   Rows rows{shape.tokens, 0, false};
   for (int index = 0; index < shape.step->sequences; index++) {
     const Sequence& sequence = shape.step->sequence(index);
@@ -69,7 +69,7 @@ Launch compile(Context& context, const LatentAttentionOp& op) {
   return [=, scratch = scratch](const StepShape& shape) {
     Absorbed pass = common;
     pass.mostExpandedKeys = shape.step ? expansion.mostKeys : 0;
-    const Rows rows = absorbedRows(shape, pass.mostExpandedKeys);
+    const Rows rows = absorbedRows(shape, op.drafts, pass.mostExpandedKeys);
     if (rows.first >= rows.end) prepare(pass, shape.tokens);
     for (pass.firstRow = rows.first; pass.firstRow < rows.end; pass.firstRow = pass.endRow) {
       pass.endRow = std::min(pass.firstRow + windowRows, rows.end);

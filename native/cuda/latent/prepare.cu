@@ -13,6 +13,10 @@ constexpr int kBlocksPerHead = kLatentSize / kThreads;
 constexpr int kResidentBlocks = 4;
 constexpr int kRopeRuns = kRopeSize / kRun;
 constexpr int kTileTokens = 16;
+constexpr int kStages = 4;
+
+// Rows are padded against bank conflicts.
+using QueryTile = Pairs[kTileTokens][kKeySize / kRun + 4];
 
 // Of the thread's run of any rotated part.
 class Rotation {
@@ -108,6 +112,7 @@ __device__ void absorb(const Absorbed& pass, int block, int rowGroups) {
   constexpr int kRuns = kKeySize / kRun / 4;
   const LatentAttentionOp& op = pass.op;
   const int head = block / kBlocksPerHead % op.heads, rowGroup = block / kBlocksPerHead / op.heads;
+  if (rowGroup >= rowGroups) return awaitEarlierKernels();
   const int column = block % kBlocksPerHead * kThreads + threadIdx.x / kWarp * kWarp;
   const int line = threadIdx.x % kWarp / 4, quad = threadIdx.x % 4;
   uint32_t weights[kRuns * kRun / 2][4];
@@ -122,15 +127,29 @@ __device__ void absorb(const Absorbed& pass, int block, int rowGroups) {
     weights[pair][0] = __byte_perm(even.x, odd.x, 0x5410), weights[pair][1] = __byte_perm(even.x, odd.x, 0x7632);
     weights[pair][2] = __byte_perm(even.y, odd.y, 0x5410), weights[pair][3] = __byte_perm(even.y, odd.y, 0x7632);
   }
-  const int end = pass.liveEnd();
+  const int end = pass.liveEnd(), start = pass.firstRow + rowGroup * kTileTokens, stride = rowGroups * kTileTokens;
+  auto* const ring = reinterpret_cast<QueryTile*>(dynamicSharedMemory());
+  const auto request = [&](int turn) {
+    constexpr int kQueryRuns = kKeySize / kRun;
+    for (int i = threadIdx.x; start + turn * stride < end && i < kTileTokens * kQueryRuns; i += kThreads) {
+      const bf16* query =
+          op.queries.row<bf16>(min(start + turn * stride + i / kQueryRuns, end - 1)) + head * kQuerySize;
+      copyOrZero(sharedAddress(&ring[turn % kStages][i / kQueryRuns][i % kQueryRuns]), query + i % kQueryRuns * kRun);
+    }
+    commitCopies();
+  };
   awaitEarlierKernels();
 
-  for (int first = pass.firstRow + rowGroup * kTileTokens; first < end; first += rowGroups * kTileTokens) {
+#pragma unroll 1
+  for (int turn = 0; turn < kStages - 1; turn++) request(turn);
+  for (int turn = 0, first = start; first < end; turn++, first += stride) {
+    awaitCopies<kStages - 2>();
+    __syncthreads();
+    request(turn + kStages - 1);
     Pairs queries[2][kRuns];
 #pragma unroll
     for (int i = 0; i < 2 * kRuns; i++) {
-      const bf16* query = op.queries.row<bf16>(min(first + line + i / kRuns * 8, end - 1)) + head * kQuerySize;
-      queries[i / kRuns][i % kRuns] = loadPairs(query + (i % kRuns * 4 + quad) * kRun);
+      queries[i / kRuns][i % kRuns] = ring[turn % kStages][line + i / kRuns * 8][i % kRuns * 4 + quad];
     }
     float sums[4][4] = {};
 #pragma unroll
@@ -164,10 +183,14 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 std::function<void(const Absorbed&, int)> compilePreparation(Context& context, const LatentAttentionOp& op) {
   const auto kernel = context.load(op.cache.dtype == DType::f8 ? prepare<f8> : prepare<bf16>);
   const int blocksPerGroup = op.heads * kBlocksPerHead;
-  const int mostGroups = std::max(1, kResidentBlocks * context.multiprocessors / blocksPerGroup);
   return [=, &context](const Absorbed& pass, int appendedRows) {
-    const int rowGroups = std::min(mostGroups, ceilDivide(pass.endRow - pass.firstRow, kTileTokens));
-    context.launch(kernel, {dim3(appendedRows + rowGroups * blocksPerGroup), kThreads}, pass, appendedRows, rowGroups);
+    const bool small = appendedRows > 0 && appendedRows + blocksPerGroup <= context.multiprocessors;
+    const int room = small ? context.multiprocessors - appendedRows : kResidentBlocks * context.multiprocessors;
+    const int tiles = ceilDivide(pass.endRow - pass.firstRow, kTileTokens);
+    const int rowGroups = std::min(std::max(1, room / blocksPerGroup), tiles);
+    const Grid fitted{dim3(appendedRows + rowGroups * blocksPerGroup), kThreads,
+                      std::min(kStages, tiles) * sizeof(QueryTile)};
+    context.launch(kernel, small ? context.oneBlockEach(kThreads) : fitted, pass, appendedRows, rowGroups);
   };
 }
 

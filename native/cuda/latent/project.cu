@@ -3,6 +3,7 @@
 // A block keeps half of a head's expansion in registers, 64 columns in each warp. The eight columns of a product are
 // rows of the step. With few rows, `spread` columns share the means of one.
 #include <algorithm>
+#include <bit>
 
 #include "cuda/attention/softmax.cuh"
 #include "cuda/latent/kernels.h"
@@ -12,6 +13,11 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 constexpr int kColumns = 8;
+constexpr int kStages = 8;
+// A small step is placed as by Context::oneBlockEach, even if the kernel before leaves whole multiprocessors free.
+constexpr int kSmallStepRows = 32;
+constexpr int kOverHalfSharedBytes = 114 * 1024;
+constexpr int kMostBlockRows = kThreads;
 constexpr int kValues = 64, kBlocksPerHead = kValueSize / kValues, kValueTiles = kValues / 16;
 constexpr int kRuns = kLatentSize / kWarps / kRun / 4;  // of a lane
 
@@ -21,12 +27,112 @@ __device__ int dimensionOf(int run) { return ((threadIdx.x / kWarp * kRuns + run
 struct Part {
   Pairs runs[kRuns];
   float logWeight;
+};
 
-  __device__ void load(const Mean& mean, bool counts) {
-#pragma unroll
-    for (int run = 0; run < kRuns; run++) runs[run] = loadPairs(mean.values + dimensionOf(run));
-    logWeight = counts ? mean.logWeight : -INFINITY;
+// A mean on its way through shared memory, padded against bank conflicts.
+struct Slot {
+  Pairs runs[kLatentSize / kRun];
+  float logWeight, padding[15];
+};
+
+struct Shared {
+  Slot slots[kStages][kColumns];
+  float sums[kWarps][kColumns][kValues + 4];
+  int spills[kMostBlockRows], firstSpills[kMostBlockRows];  // -1 spills: the row is not this pass's to write
+};
+
+// Streams means through a ring, each warp copying those of one column. A tile of rows takes one turn for its own
+// means, then as many as its most split row needs. The whole block must make each call.
+class PartStream {
+ public:
+  __device__ PartStream(const Absorbed& pass, Shared& shared, int head, int firstRow, int rows, int spreadBits)
+      : pass_(pass),
+        shared_(shared),
+        means_(pass.means + pass.indexOf(firstRow, head)),
+        rows_(rows),
+        spreadBits_(spreadBits) {}
+
+  // Each thread passes whether the row of its index is live.
+  __device__ void start(bool live) {
+    requestOwn(0);
+    const Mean& mean = means_[threadIdx.x * pass_.op.heads];
+    shared_.spills[threadIdx.x] = live ? mean.spills : -1,
+    shared_.firstSpills[threadIdx.x] = live ? mean.firstSpill : 0;
+    __syncthreads();
+    findSpills();
+#pragma unroll 1
+    for (int stage = 1; stage < kStages - 1; stage++) request(stage);
   }
+
+  __device__ int spillTurnsOf(int tileRow) const {
+    const int spills = shared_.spills[rowOf(tileRow, threadIdx.x % kColumns)];
+    return (__reduce_max_sync(kAllLanes, max(spills, 0)) + spread() - 1) >> spreadBits_;
+  }
+
+  __device__ Part take() {
+    awaitCopies<kStages - 2>();
+    __syncthreads();
+    const Slot& slot = shared_.slots[stage_][threadIdx.x % kWarp / 4];
+    Part part;
+#pragma unroll
+    for (int run = 0; run < kRuns; run++) part.runs[run] = slot.runs[dimensionOf(run) / kRun];
+    part.logWeight = slot.logWeight;
+    request((stage_ + kStages - 1) % kStages);
+    stage_ = (stage_ + 1) % kStages;
+    return part;
+  }
+
+ private:
+  __device__ int spread() const { return 1 << spreadBits_; }
+  __device__ int share() const { return column_ & spread() - 1; }
+  __device__ int rowOf(int tileRow, int column) const { return tileRow + (column >> spreadBits_); }
+
+  __device__ void findSpills() {
+    const int row = rowOf(tileRow_, column_);
+    turnsLeft_ = spillTurnsOf(tileRow_);
+    spillsLeft_ = shared_.spills[row] - share();
+    spill_ = shared_.firstSpills[row] + share() * pass_.spillStride;
+  }
+
+  __device__ void request(int stage) {
+    if (turnsLeft_ > 0) {
+      copy(stage, pass_.spills + spill_, spillsLeft_ > 0);
+      turnsLeft_--, spillsLeft_ -= spread(), spill_ += pass_.spillStride << spreadBits_;
+    } else if (tileRow_ += kColumns >> spreadBits_; tileRow_ < rows_) {
+      requestOwn(stage);
+      findSpills();
+    } else {
+      commitCopies();
+    }
+  }
+
+  __device__ void requestOwn(int stage) {
+    const int row = rowOf(tileRow_, column_);
+    copy(stage, means_ + row * pass_.op.heads, row < rows_ && share() == 0);
+  }
+
+  // An absent mean weighs nothing.
+  __device__ void copy(int stage, const Mean* mean, bool present) {
+    Slot& slot = shared_.slots[stage][column_];
+    const int lane = threadIdx.x % kWarp;
+    if (!present) mean = pass_.means;
+#pragma unroll
+    for (int run = 0; run < kLatentSize / kRun; run += kWarp) {
+      copyOrZero(sharedAddress(slot.runs + run + lane), mean->values + (run + lane) * kRun, present);
+    }
+    if (lane == 0 && present) copyOrZero(sharedAddress(&slot.logWeight), &mean->logWeight);
+    if (lane == 0 && !present) slot.logWeight = -INFINITY;
+    commitCopies();
+  }
+
+  const Absorbed& pass_;
+  Shared& shared_;
+  const Mean* const means_;
+  const int rows_, spreadBits_;
+  const int column_ = uniform(threadIdx.x / kWarp);
+  unsigned stage_ = 0;
+  // What is requested next.
+  int tileRow_ = 0, turnsLeft_ = 0, spillsLeft_ = 0, spill_ = 0;
 };
 
 class Merger {
@@ -69,54 +175,35 @@ class Merger {
   float largest_ = kNoScore, total_ = 0;
 };
 
-__device__ void loadMerged(const Absorbed& pass, const Mean& mean, bool live, int spread, Pairs (&runs)[kRuns]) {
-  constexpr int kInFlight = 3;
-  const int share = threadIdx.x % kWarp / 4 & spread - 1;
-  Part own;
-  own.load(mean, share == 0);
-  const int spills = live ? mean.spills : 0, firstSpill = mean.firstSpill;
-#pragma unroll
-  for (int run = 0; run < kRuns; run++) runs[run] = own.runs[run];
-  if (!__any_sync(kAllLanes, spills > 0)) return;
-
-  Merger merger;
-  merger.add(own);
-  for (int first = share; first < spills; first += kInFlight * spread) {
-    Part parts[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; i++) {
-      const int spill = first + i * spread;
-      parts[i].load(pass.spills[firstSpill + min(spill, spills - 1) * pass.spillStride], spill < spills);
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; i++) merger.add(parts[i]);
-  }
-  merger.finish(spread, runs);
-}
-
-__global__ void __launch_bounds__(kThreads, 2) project(const __grid_constant__ Absorbed pass, int spread) {
-  __shared__ __align__(8) float partial[kWarps][kColumns][kValues + 4];
+__global__ void __launch_bounds__(kThreads, 2)
+    project(const __grid_constant__ Absorbed pass, int blockRows, int spreadBits) {
+  auto& shared = *reinterpret_cast<Shared*>(dynamicSharedMemory());
   letNextKernelStart();
   const LatentAttentionOp& op = pass.op;
-  const int head = blockIdx.x / kBlocksPerHead, firstValue = blockIdx.x % kBlocksPerHead * kValues;
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, tileRows = kColumns / spread;
+  const int head = blockIdx.x / kBlocksPerHead % op.heads, firstValue = blockIdx.x % kBlocksPerHead * kValues;
+  const int firstRow = pass.firstRow + blockIdx.x / kBlocksPerHead / op.heads * blockRows;
+  if (firstRow >= pass.endRow) return awaitEarlierKernels();
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   Pairs weights[2 * kValueTiles][kRuns];
 #pragma unroll
   for (int i = 0; i < 2 * kValueTiles * kRuns; i++) {
     const int row = head * kExpandedSize + kKeySize + firstValue + i / kRuns * 8 + lane / 4;
     weights[i / kRuns][i % kRuns] = loadPairs(elementAt<bf16>(op.expansion, row, dimensionOf(i % kRuns)));
   }
-  const int end = pass.liveEnd();
+  const int rows = min(blockRows, pass.liveEnd() - firstRow);
+  const bool live = int(threadIdx.x) < rows && pass.isAbsorbed(firstRow + threadIdx.x);
+  PartStream stream(pass, shared, head, firstRow, rows, spreadBits);
   awaitEarlierKernels();
 
-  for (int first = pass.firstRow + blockIdx.y * tileRows; first < end; first += gridDim.y * tileRows) {
-    const int row = first + lane / 4 / spread;
-    const bool live = pass.isLive(row);
-    const unsigned liveLanes = __ballot_sync(kAllLanes, live);
-    if (liveLanes == 0) continue;
-    Pairs runs[kRuns];
-    loadMerged(pass, pass.means[pass.indexOf(min(row, end - 1), head)], live, spread, runs);
-    __syncthreads();  // the last tile's sums have been read
+  stream.start(live);
+  for (int tileRow = 0; tileRow < rows; tileRow += kColumns >> spreadBits) {
+    Part mean = stream.take();
+    if (const int turns = stream.spillTurnsOf(tileRow); turns > 0) {
+      Merger merger;
+      merger.add(mean);
+      for (int turn = 0; turn < turns; turn++) merger.add(stream.take());
+      merger.finish(1 << spreadBits, mean.runs);
+    }
 #pragma unroll
     for (int tile = 0; tile < kValueTiles; tile++) {
       float sums[4] = {};
@@ -124,21 +211,22 @@ __global__ void __launch_bounds__(kThreads, 2) project(const __grid_constant__ A
       for (int pair = 0; pair < kRuns * kRun / 2; pair += 2) {
         const Pairs &upper = weights[2 * tile][pair / 4], &lower = weights[2 * tile + 1][pair / 4];
         const uint32_t a[] = {upper[pair % 4], lower[pair % 4], upper[pair % 4 + 1], lower[pair % 4 + 1]};
-        multiplyAdd(sums, a, runs[pair / 4][pair % 4], runs[pair / 4][pair % 4 + 1]);
+        multiplyAdd(sums, a, mean.runs[pair / 4][pair % 4], mean.runs[pair / 4][pair % 4 + 1]);
       }
 #pragma unroll
-      for (int i = 0; i < 4; i++) partial[warp][lane % 4 * 2 + i % 2][16 * tile + i / 2 * 8 + lane / 4] = sums[i];
+      for (int i = 0; i < 4; i++) shared.sums[warp][lane % 4 * 2 + i % 2][16 * tile + i / 2 * 8 + lane / 4] = sums[i];
     }
     __syncthreads();
     // Each warp finishes a column.
-    if (warp % spread != 0 || !(liveLanes >> 4 * warp & 1)) continue;
+    const int row = tileRow + (warp >> spreadBits);
+    if (warp >> spreadBits << spreadBits != warp || shared.spills[row] < 0) continue;
     Run<float, 2> totals{};
 #pragma unroll
     for (int source = 0; source < kWarps; source++) {
-      const auto pair = loadRun<2>(&partial[source][warp][2 * lane]);
+      const auto pair = loadRun<2>(&shared.sums[source][warp][2 * lane]);
       totals[0] += pair[0], totals[1] += pair[1];
     }
-    storeRun(op.output.row<bf16>(first + warp / spread) + head * kValueSize + firstValue + 2 * lane, totals);
+    storeRun(op.output.row<bf16>(firstRow + row) + head * kValueSize + firstValue + 2 * lane, totals);
   }
 }
 
@@ -147,11 +235,14 @@ __global__ void __launch_bounds__(kThreads, 2) project(const __grid_constant__ A
 AbsorbedLaunch compileProjection(Context& context) {
   return [&context, kernel = context.load(project)](const Absorbed& pass) {
     const int rows = pass.endRow - pass.firstRow, blocksPerGroup = pass.op.heads * kBlocksPerHead;
-    const int mostGroups = std::max(1, 2 * context.multiprocessors / blocksPerGroup);
+    const bool small = rows <= kSmallStepRows && blocksPerGroup <= context.multiprocessors && context.hopper;
+    const int groups = std::max(1, (small ? 1 : 2) * context.multiprocessors / blocksPerGroup);
     int spread = kColumns;
-    while (spread > 1 && rows * spread > mostGroups * kColumns) spread /= 2;
-    const int groups = std::min(mostGroups, ceilDivide(rows * spread, kColumns));
-    context.launch(kernel, {dim3(blocksPerGroup, groups), kThreads}, pass, spread);
+    while (spread > 1 && rows * spread > groups * kColumns) spread /= 2;
+    const int blockRows = std::min(kMostBlockRows, roundUp(ceilDivide(rows, groups), kColumns / spread));
+    Grid grid{dim3(blocksPerGroup * ceilDivide(rows, blockRows)), kThreads, sizeof(Shared)};
+    if (small) grid = {dim3(context.multiprocessors), kThreads, kOverHalfSharedBytes};
+    context.launch(kernel, grid, pass, blockRows, std::countr_zero(unsigned(spread)));
   };
 }
 

@@ -120,6 +120,7 @@ class KeyRing {
       }
       row += item.rows, start += item.cost();
     }
+    if (schedule.bulkCopies) prefetchValueExpansion(schedule.op);
     empty[cursor.stage].wait(cursor.parity ^ 1);
     if (lane == 0) notes[cursor.stage].rows = 0, landed[cursor.stage].arrive();
     if (!schedule.bulkCopies) landed[cursor.stage].arrive(), awaitAllCopies();
@@ -159,6 +160,19 @@ class KeyRing {
     const int ofWarp = lane < blockDim.x / kWarp ? warpTotals_[lane] : 0;
     return {inclusive - own + __reduce_add_sync(kAllLanes, lane < warp ? ofWarp : 0),
             __reduce_add_sync(kAllLanes, ofWarp)};
+  }
+
+  // For the next kernel, which may find no room to start until this one ends.
+  __device__ static void prefetchValueExpansion(const LatentAttentionOp& op) {
+    constexpr int kPieceBytes = 4096, kPieces = kValueSize * kLatentSize * sizeof(bf16) / kPieceBytes;
+    for (int piece = blockIdx.x + threadIdx.x % kWarp * gridDim.x; piece < op.heads * kPieces;
+         piece += kWarp * gridDim.x) {
+      const auto* values =
+          static_cast<const bf16*>(op.expansion.data) + (piece / kPieces * kExpandedSize + kKeySize) * kLatentSize;
+      HOPPER_ASM(
+          "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(values + piece % kPieces * kPieceBytes / sizeof(bf16)),
+          "n"(kPieceBytes));
+    }
   }
 
   // Lane g passes group g.

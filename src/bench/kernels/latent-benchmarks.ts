@@ -8,6 +8,8 @@ import type { Testbed } from "./testbed.js";
 
 /** Up to this many rows a sequence, the step is a graph and the work is counted in the absorbed form. */
 const DECODE_ROWS = 8;
+/** Enough that starting the step, which a model does once for all its layers, hardly shows. */
+const FEWEST_OPS = 8;
 
 /** DeepSeek-V3's heads on one of eight cards, and all of them. */
 // biome-ignore format: a table
@@ -34,12 +36,13 @@ function latentBenchmark(heads: number, f8Cache: boolean, [sequences, context, r
     const pairs = sequences * rows * (context + (rows + 1) / 2);
     const depth = op.ropeSize + (decodes ? 2 * expansion.columns : op.keySize + op.valueSize);
     const expanded = sequences * (decodes ? rows : context + rows);
+    const layers = copies(readOnce, () => ({
+      ...op,
+      expansion: bed.matrix(data.expansion, expansion.rows),
+      cache: fillRandomly(bed, reserveLatentCache(bed, spec, data)),
+    }));
     return {
-      ops: copies(readOnce, () => ({
-        ...op,
-        expansion: bed.matrix(data.expansion, expansion.rows),
-        cache: fillRandomly(bed, reserveLatentCache(bed, spec, data)),
-      })),
+      ops: new Array(Math.ceil(FEWEST_OPS / layers.length)).fill(layers).flat(),
       step: attentionStep(op, data.paging, chunks),
       capturable: rows === 1,
       bytes: readOnce + tensorBytes(op.queries) + tensorBytes(compressed) + tensorBytes(op.output),

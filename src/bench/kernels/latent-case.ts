@@ -102,6 +102,7 @@ export function placeLatentAttention(
     latentNorm: bed.norm(data.latentNorm),
     rope: frequencies && { frequencies: bed.dense(frequencies), gain: spec.rope ?? 1 },
     expansion: bed.matrix(data.expansion, heads * (keySize + valueSize)),
+    drafts: chunks[0].rows > 1,
     output: bed.poisoned(queries.dtype, rows, heads * valueSize, strided ? 24 : 0),
   };
 }

@@ -33,6 +33,8 @@ export interface LatentAttentionOp {
   blockSize: number;
   /** An f8 cache holds value / cacheScale. It is 1 for other caches. */
   cacheScale: number;
+  /** Sequences are expected to bring drafts. It only guides a graph, whose kernels are picked before its steps. */
+  drafts: boolean;
   /** [rows, heads · valueSize], in the activations' type. */
   output: Tensor;
 }

@@ -10,10 +10,10 @@ import { hash } from "../../../src/bench/kernels/random.js";
 import { contextSteps, decodeOnly } from "./attention.js";
 import { expectRows, readRows } from "./compare.js";
 import { LatentReference } from "./latent-reference.js";
-import { type DefineCase, describeCase, rememberLast } from "./targets.js";
+import { type DefineCase, describeCase, rememberLast, type Target } from "./targets.js";
 
 /** No size is a whole strip of the CPU's, so heads start inside strips. */
-const SMALL = { latentSize: 48, keySize: 32, ropeSize: 16, valueSize: 80 };
+export const SMALL = { latentSize: 48, keySize: 32, ropeSize: 16, valueSize: 80 };
 
 // biome-ignore format: a table
 const SCHEDULES = {
@@ -62,6 +62,19 @@ const CASES: [keyof typeof SCHEDULES, Omit<LatentCase, "contexts" | "steps">][] 
   ["someStreams", { heads: 11, rope: 1, f8Cache: true, deadRows: 4 }],
   ["context32k", { heads: 16, rope: 1 }],
 ];
+
+/** The first sequence's outputs. */
+export function attendToLatents(target: Target, spec: LatentCase) {
+  return target.use((bed) => {
+    const data = latentData(spec);
+    const cache = bed.write(reserveLatentCache(bed, spec, data));
+    return data.paging.steps.flatMap((chunks) => {
+      const op = placeLatentAttention(bed, spec, data, cache, chunks);
+      bed.run([op], attentionStep(op, data.paging, chunks));
+      return readRows(bed, op.output, chunks[0].rows);
+    });
+  });
+}
 
 const prepare = rememberLast((spec: LatentCase) => {
   const data = latentData(spec);
