@@ -44,6 +44,11 @@ export class Config {
     return this.read(key, fallback, fits, "a finite number above zero");
   }
 
+  /** For a weight that is off when it is zero or absent. */
+  positiveOrZero(key: string): number {
+    return this.has(key) && this.values[key] !== 0 ? this.positive(key) : 0;
+  }
+
   flag(key: string, fallback: boolean): boolean {
     return this.read(key, fallback, (value) => typeof value === "boolean", "true or false");
   }

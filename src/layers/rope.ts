@@ -53,7 +53,7 @@ function yarn(config: Config, { theta, headSize, maxPositions }: Unscaled): Scal
   const low = Math.max(truncate ? Math.floor(fast) : fast, 0);
   const high = Math.min(truncate ? Math.ceil(slow) : slow, headSize - 1);
   const magnitude = (weight: number): number => 1 + 0.1 * weight * Math.log(Math.max(factor, 1));
-  const [rotated, all] = ["mscale", "mscale_all_dim"].map((key) => (config.has(key) ? config.positive(key) : 0));
+  const [rotated, all] = ["mscale", "mscale_all_dim"].map((key) => config.positiveOrZero(key));
   const gain = rotated && all ? magnitude(rotated) / magnitude(all) : magnitude(1);
   return {
     factor,
