@@ -11,6 +11,7 @@ namespace {
 constexpr int kLookUpThreads = 1024;
 constexpr int kThreads = 256;
 constexpr int kRun = 8;
+constexpr int kLineWords = 32;
 
 struct Match {
   int length = 0, end = 0;
@@ -30,10 +31,14 @@ __global__ void __launch_bounds__(kLookUpThreads)
   const Sequence sequence = step->sequenceOfRow(output.row);
   const Verdicts* verdicts = plan->verdicts;
   Result& result = plan->results[blockIdx.x];
+  int32_t* tokens = op.history.row<int32_t>(sequence.slot);
+  // The step's weights have pushed the history out of L2. It comes back while the sampler runs.
+  for (int at = threadIdx.x * kLineWords; at < sequence.position; at += kLookUpThreads * kLineWords) {
+    prefetchToL2(tokens + at);
+  }
   awaitEarlierKernels();
   if (!isLastDraw(sequence, output, verdicts)) return;
 
-  int32_t* tokens = op.history.row<int32_t>(sequence.slot);
   const int last = sequence.positionOf(output.row) + 1, drawn = tokens[last];
   Match best;
   // Several loads at once: the scan is bound by their latency.

@@ -109,8 +109,8 @@ std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, cons
       if (!uncaptured.empty()) launches.push_back(captureGraph(context, std::exchange(uncaptured, {}), capacity));
     };
     for (const Op& op : run) {
-      // A lone kernel starts sooner than a graph of it.
-      const bool captured = capture && !isCollective(op) && run.size() > 1;
+      // One or two kernels start sooner than a graph of them.
+      const bool captured = capture && !isCollective(op) && run.size() > 2;
       if (!captured) closeGraph();
       (captured ? uncaptured : launches).push_back(std::visit(compileOp, op));
     }

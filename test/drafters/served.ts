@@ -1,4 +1,4 @@
-import { describe, expect, test } from "vitest";
+import { beforeAll, describe, expect, test } from "vitest";
 import { greedy, promptOf } from "../e2e/helpers.js";
 import { withServer } from "../model/served.js";
 import { writeTestCheckpoint } from "../support/checkpoints.js";
@@ -28,25 +28,32 @@ export function testServedDrafters(flags: string[]) {
   const small = { architecture: "qwen3", format: "bf16", config: { num_hidden_layers: 1 } } as const;
   const sizes = ["--num-gpu-blocks-override", "128", "--max-num-seqs", "8", "--max-model-len", "512"];
 
-  describe.each([
-    ["deepseek_v3", ["speculators", "qwen3_moe"]],
-    ["qwen3_next", ["eagle3", "qwen3_next"]],
-  ])("%s", (family, [kind, eagleFamily]) => {
-    let plain: Promise<unknown> | undefined;
-    const mtp = writeHead(newFolder(), "mtp", family, "block");
-    const drafters = {
-      ngram: async () => ({ method: "ngram" }),
-      draft_model: async () => ({ model: (await writeTestCheckpoint(newFolder(), small)).folder }),
-      eagle3: async () => (await writeHead(newFolder(), kind, eagleFamily)).drafter,
-      mtp: async () => (await mtp).drafter,
-    };
+  const folderOf = async (written: Promise<{ folder: string }>) => (await written).folder;
+  const drafters = {
+    ngram: async () => ({ method: "ngram" }),
+    draft_model: async () => ({ model: await folderOf(writeTestCheckpoint(newFolder(), small)) }),
+    eagle3: async () => (await writeHead(newFolder(), "speculators", "qwen3_moe")).drafter,
+    mtp: async () => ({ method: "mtp" }),
+  };
+  const withMtp = (family: string) => () => folderOf(writeHead(newFolder(), "mtp", family, "block"));
+  const dense = () => folderOf(writeTestCheckpoint(newFolder(), { architecture: "llama", format: "block" }));
 
-    test.each(Object.entries(drafters))("%s changes no token and no logprob", async (_, drafter) => {
-      const command = [(await mtp).folder, ...flags, ...sizes, "--speculative-config"];
-      plain ??= withServer([...command, '{"method":"none"}'], askTwice);
-      const config = JSON.stringify({ ...(await drafter()), adaptive: false });
+  describe.each([
+    ["dense", dense, ["ngram", "draft_model", "eagle3"]],
+    ["latent", withMtp("deepseek_v3"), ["mtp"]],
+    ["hybrid", withMtp("qwen3_5"), ["ngram", "draft_model", "eagle3", "mtp"]],
+  ] as const)("%s", (_, write, methods) => {
+    let command: string[];
+    let plain: unknown;
+    beforeAll(async () => {
+      command = [await write(), ...flags, ...sizes, "--speculative-config"];
+      plain = await withServer([...command, '{"method":"none"}'], askTwice);
+    });
+
+    test.each(methods)("%s changes no token and no logprob", async (method) => {
+      const config = JSON.stringify({ ...(await drafters[method]()), adaptive: false });
       await withServer([...command, config], async (server) => {
-        expect(await askTwice(server)).toEqual(await plain);
+        expect(await askTwice(server)).toEqual(plain);
         const [drafts, drafted, accepted] = await Promise.all(
           ["drafts", "draft_tokens", "accepted_tokens"].map((name) =>
             server.metric(`vllm:spec_decode_num_${name}_total`),

@@ -94,6 +94,7 @@ __global__ void __launch_bounds__(kTeamThreads)
       sequence.mask != 0 ? plan->hostStep->at<uint32_t>(sequence.mask) + team.firstToken / 32 : nullptr;
   const uint32_t firstWord = mask && threadIdx.x < team.bitWords() ? __ldcv(mask + threadIdx.x) : 0;
   awaitEarlierKernels();
+  letNextKernelStart();
 
   const Candidate mine = bestOf(team, {logits}), best = team.reduce(mine, Candidate::Better{});
   if (mask) {
