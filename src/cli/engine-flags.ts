@@ -100,11 +100,7 @@ function addSchedulerFlags(command: Command): void {
     .addOption(choice("--kv-cache-dtype <type>", "fp8 halves the KV cache", ["auto", "fp8", "fp8_e4m3"]))
     .addOption(new Option("--enable-prefix-caching").default(true).hideHelp())
     .option("--no-enable-prefix-caching", "compute every prompt in full")
-    .option(
-      "--speculative-config <json>",
-      'draft tokens and verify them, such as {"method":"ngram"}; also -sc',
-      mergedJson,
-    )
+    .option("--speculative-config <json>", 'how to draft tokens; also -sc (default: {"method":"ngram"})', mergedJson)
     .addOption(
       new Option("--step-timeout <seconds>", "a longer step is a hang (default: 60 on CUDA, 300 on CPU)")
         .argParser(numberWhere((value) => value > 0, "seconds above 0"))
@@ -133,7 +129,7 @@ export function addEngineFlags(command: Command): void {
 }
 
 /** Fills in the flags that follow from others, and refuses those that contradict each other. */
-export function settleEngineFlags(command: Command, given: EngineFlags): Partial<EngineFlags> {
+export function settleEngineFlags(command: Command, given: EngineFlags & { loadFormat: string }): Partial<EngineFlags> {
   const { deviceIds, pipelineParallelSize: stages, nnodes, nodeRank } = given;
   const implied = deviceIds ? Math.ceil((deviceIds.length * nnodes) / stages) : 1;
   const { tensorParallelSize = implied, deterministic = process.env.VLLM_BATCH_INVARIANT === "1" } = given;
@@ -149,7 +145,9 @@ export function settleEngineFlags(command: Command, given: EngineFlags): Partial
   if (nodeRank >= nnodes) command.error(`error: --node-rank must be below --nnodes, which is ${nnodes}.`);
   if (given.headless && nodeRank === 0)
     command.error("error: node 0 serves the API. Drop --headless, or give --node-rank.");
-  const speculative = readSpeculativeConfig(given.speculativeConfig ?? { method: "none" });
+  // Random weights loop, and a lookup would flatter their timings.
+  const looksUp = stages === 1 && given.loadFormat !== "dummy";
+  const speculative = readSpeculativeConfig(given.speculativeConfig ?? { method: looksUp ? "ngram" : "none" });
   if (speculative.speculation && stages > 1) {
     command.error("error: a pipeline cannot speculate. Drop --speculative-config or --pipeline-parallel-size.");
   }

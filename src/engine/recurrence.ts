@@ -16,6 +16,8 @@ export interface ChunkStates {
 
 /** The most tokens that a prefix hit gives up for want of a snapshot, where blocks are no longer. */
 const SNAPSHOT_SPACING = 64;
+/** Drafts leave this much of the pool alone. A chunk that may reach a snapshot takes its slots twice over. */
+const SNAPSHOT_SHARE = 2 / 3;
 
 /** Enough for any one sequence: see `hasRoom`. */
 export const LEAST_STATES = 3;
@@ -82,8 +84,9 @@ export class Recurrence {
 
   /** How many drafts there are slots for. */
   get draftRoom(): number {
-    const free = this.context.pool.freeSlots - (this.context.scratch ? 1 : 0);
-    return free < 0 ? 0 : this.owned.length + free - 1;
+    const { pool, scratch } = this.context;
+    const spare = pool.freeSlots - Math.ceil(SNAPSHOT_SHARE * pool.slotCount) - (scratch ? 1 : 0);
+    return pool.freeSlots === 0 ? 0 : this.owned.length + spare - 1;
   }
 
   /** Where a chunk from `position` must end, since only its last rows' states can be saved. */

@@ -30,6 +30,13 @@ test("the defaults serve the default model in FP8 on loopback, and a named model
   });
 });
 
+test("a lookup drafts by default, but not for random weights or in a pipeline, which refuses the flag", () => {
+  const lines = ["m", "m --load-format dummy", "m -pp 2", "m -sc.method none", "m --speculative_config.method mtp"];
+  const methods = lines.map((line) => parse(line)?.speculative.speculation?.method);
+  expect(methods).toEqual(["ngram", undefined, undefined, undefined, "mtp"]);
+  expect(() => parse("m -pp 2 -sc.method ngram")).toThrow("a pipeline cannot speculate");
+});
+
 test.each<[string, Partial<ServeFlags>]>([
   ["--model my_org/my_model", { model: "my_org/my_model", quantization: undefined }],
   ["m --max_num_seqs=8 --served_model_name=a_b=c", { maxNumSeqs: 8, servedModelName: ["a_b=c"] }],

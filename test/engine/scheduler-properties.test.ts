@@ -39,7 +39,7 @@ const settings = fc
   .record({
     blockSize: fc.constantFrom(1, 2, 4, 16),
     spareBlocks: fc.constantFrom(0, 0, 3, 20, 400),
-    stateCount: fc.constantFrom(0, 0, 3, 5, 12, 80),
+    stateCount: fc.constantFrom(0, 0, 3, 5, 16, 80),
     drafts: fc.option(fc.record({ most: fc.constantFrom(1, 3, 7), adaptive: fc.boolean(), recurrent: fc.boolean() }), {
       nil: undefined,
       freq: 3,

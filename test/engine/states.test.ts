@@ -50,6 +50,14 @@ describe("snapshots", () => {
   });
 });
 
+test("drafts do not push the snapshots out", () => {
+  const rig = hybridRig({ drafts: { most: 7 } });
+  runAll(rig, requestOf(promptOf(100), { maxTokens: 1 }));
+  runAll(rig, ...[1, 2, 3, 4, 5].map((variant) => requestOf(promptOf(10, variant), { maxTokens: 100 })));
+  expect(rig.draftTotals().accepted).toBeGreaterThan(50);
+  expect(runAll(rig, requestOf(promptOf(100), { maxTokens: 1 }))[0].cachedTokens).toBe(64);
+});
+
 test("sequences wait for a slot rather than preempt", () => {
   const rig = hybridRig({ stateCount: 3 });
   runAll(rig, ...[0, 1, 2, 3].map((variant) => requestOf(promptOf(70, variant), { maxTokens: 70 })));
