@@ -32,7 +32,7 @@ async function refuseHopelessDownload(flags: ServeFlags, folder: string, drafter
   const { estimateStart } = await import("../ranks/estimate.js");
   const settings = engineSettings(flags);
   const placement = await placeRanks(settings, async () => loadAddon().probeCuda());
-  const machine = { placement, hostBytes: totalMemoryBytes(), runtimeBytes: 0 };
+  const machine = { placement, hostBytes: totalMemoryBytes(), runtimeBytes: (): number => 0 };
   (await estimateStart(settings, model, machine, [settings.node])).fit();
 }
 

@@ -13,8 +13,12 @@ import { engineSettings } from "./engine-flags.js";
 import { findModel, holdsWeights } from "./find-model.js";
 import type { InspectFlags } from "./inspect-flags.js";
 
-/** An allowance for what only a card can tell: the driver's context, NCCL's buffers and the kernels' scratch. */
-const RUNTIME_BYTES = 2 ** 30;
+/** An allowance for what only a card can tell: the driver's context, NCCL's buffers and small scratch. */
+const ALLOWANCE_BYTES = 2 ** 30;
+
+function runtimeBytesOf({ scratchBytes }: Footprint): number {
+  return ALLOWANCE_BYTES + scratchBytes;
+}
 
 interface RankPlan {
   rank: number;
@@ -66,7 +70,7 @@ export async function inspect(flags: InspectFlags): Promise<void> {
     await ensureAddonBuilt(logger);
     return loadAddon().probeCuda();
   });
-  const machine = { placement, hostBytes: availableMemoryBytes(), runtimeBytes: RUNTIME_BYTES };
+  const machine = { placement, hostBytes: availableMemoryBytes(), runtimeBytes: runtimeBytesOf };
   const nodes = [...Array(topology.nodes).keys()];
   const { plan, footprints, fit } = await estimateStart(settings, model, machine, nodes);
   let size: CacheSize | undefined;
@@ -79,7 +83,6 @@ export async function inspect(flags: InspectFlags): Promise<void> {
   }
 
   const card = placement.kind === "cuda" ? placement.specs[placement.cards[0]] : undefined;
-  const runtimeBytes = card ? RUNTIME_BYTES + GRAPH_BYTES : 0;
   const report = {
     architecture: summary.architecture,
     format: summary.format,
@@ -92,6 +95,7 @@ export async function inspect(flags: InspectFlags): Promise<void> {
     maxModelLength: size?.maxModelLength ?? 0,
     cacheTokens: (size?.blockCount ?? 0) * plan.blockSize,
     ranks: [...footprints].map(([rank, footprint]): RankPlan => {
+      const runtimeBytes = card ? runtimeBytesOf(footprint) + GRAPH_BYTES : 0;
       return { rank, node: nodeOfRank(topology, rank), ...planRank(footprint, size), runtimeBytes };
     }),
   };

@@ -54,6 +54,8 @@ export interface Footprint {
   readonly residentBytes: number;
   /** The activations of the largest step. */
   readonly workingBytes: number;
+  /** An estimate of what CUDA's kernels take besides. */
+  readonly scratchBytes: number;
   /** What each token of the longest context costs in the token history, over all sequences. */
   readonly positionBytes: number;
   /** What one KV block costs on this rank, over all layers. */

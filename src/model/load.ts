@@ -55,6 +55,7 @@ export async function buildModel<T>(
       layers: decoder.layerRange,
       residentBytes,
       workingBytes: shard.memory.allocatedBytes - residentBytes,
+      scratchBytes: programs.scratchBytes,
       positionBytes: programs.positionBytes,
       blockBytes: shard.cache.pool.entryBytes,
       stateBytes: shard.states.entryBytes,

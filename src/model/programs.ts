@@ -12,11 +12,13 @@ import { denseTensor } from "../program/tensors.js";
 import { type WeightTraffic, weightTrafficOf } from "../program/weight-traffic.js";
 import type { ModelPlan, StepRunner } from "./api.js";
 import { ProgramSet } from "./program-set.js";
+import { estimateScratch } from "./scratch.js";
 
 /** One rank's programs, recorded once, and the working memory that they share. */
 export class Programs {
   readonly weightTraffic: WeightTraffic;
   readonly positionBytes: number;
+  readonly scratchBytes: number;
   /** The recordings point at this object, which gets its memory once the context is known. */
   private readonly history = denseTensor(0, "i32", 1, 1);
   private readonly model: ProgramSet;
@@ -40,6 +42,7 @@ export class Programs {
     if (draft && prepareNext) this.passes.push(this.record(passLimits(plan.limits), draft, prepareNext));
     const [ops] = this.model.recordings;
     this.weightTraffic = weightTrafficOf(ops);
+    this.scratchBytes = estimateScratch(this.model.recordings.flat());
     const keepsHistory = ops.some((op) => "history" in op);
     this.positionBytes = keepsHistory ? plan.limits.sequences * DTYPE_BYTES.i32 : 0;
 

@@ -16,8 +16,8 @@ export interface Machine {
   placement: Placement;
   /** CPU: the memory that is available before loading. */
   hostBytes: number;
-  /** CUDA: what the driver, NCCL and the kernels' scratch take on each card. */
-  runtimeBytes: number;
+  /** CUDA: what the driver, NCCL and the kernels' scratch take for a rank. */
+  runtimeBytes(rank: Footprint): number;
 }
 
 export interface Estimate {
@@ -26,10 +26,6 @@ export interface Estimate {
   footprints: Map<number, Footprint>;
   /** Throws what the start would. */
   fit(): CacheSize;
-}
-
-function loadedBytes(footprints: readonly Footprint[]): number {
-  return footprints.reduce((sum, { residentBytes, workingBytes }) => sum + residentBytes + workingBytes, 0);
 }
 
 function requireRoom(neededBytes: number, bytes: number, device: string): number {
@@ -43,11 +39,14 @@ function requireRoom(neededBytes: number, bytes: number, device: string): number
 function estimateRoom(settings: EngineSettings, machine: Machine, plan: ModelPlan, ranks: Footprint[]): Room[] {
   const { placement, hostBytes, runtimeBytes } = machine;
   const { kind, cards, specs } = placement;
+  const loadedBytes = (rank: Footprint): number =>
+    rank.residentBytes + rank.workingBytes + (kind === "cuda" ? runtimeBytes(rank) : 0);
   const memories = ranks.map((footprint, index) => {
     const { name, memoryBytes: totalBytes } =
       kind === "cuda" ? specs[cards[index]] : { name: "this machine", memoryBytes: hostBytes };
     const tenants = ranks.filter((_, other) => cards[other] === cards[index]);
-    const freeBytes = requireRoom(loadedBytes(tenants) + (kind === "cuda" ? runtimeBytes : 0), totalBytes, name);
+    const neededBytes = tenants.reduce((sum, tenant) => sum + loadedBytes(tenant), 0);
+    const freeBytes = requireRoom(neededBytes, totalBytes, name);
     return {
       ...footprint,
       memoryBefore: { totalBytes, freeBytes: totalBytes },

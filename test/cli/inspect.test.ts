@@ -29,6 +29,26 @@ test("plans for cards that are not here", async () => {
   }
 });
 
+test("divides DeepSeek-V3's experts, and keeps the whole latent cache on every rank", async () => {
+  const layers = ["--hf-overrides", '{"num_hidden_layers":2,"first_k_dense_replace":1}'];
+  const { ranks, cacheTokens } = await inspect([
+    "deepseek-v3",
+    ...layers,
+    "-tp",
+    "2",
+    "-pp",
+    "2",
+    "-ep",
+    "--card",
+    "H200",
+  ]);
+  const [experts, attention, head] = [257 * 3 * 2048 * 7168, 187e6, 129_280 * 7168 * 2];
+  expect(ranks[0].weightBytes / ((experts + attention + head) / 2)).toBeCloseTo(1, 1);
+  for (const rank of ranks) expect(rank.cacheBytes).toBe(cacheTokens * (512 + 64) * 2);
+  // Only the stage with experts has their scratch.
+  expect(ranks[0].runtimeBytes - ranks[2].runtimeBytes).toBeGreaterThan(8192 * 8 * 2 * 7168);
+});
+
 test("reads each module's format from a folder, and gives the context that serve then has", async () => {
   const formatOf = (module: string) => (module.includes("mlp") ? "bf16" : undefined);
   const folders = [
