@@ -15,6 +15,8 @@ const REQUESTS = [
   greedy(promptOf(12, 3), 20, { temperature: 1, seed: 5, ignore_eos: false, guided_regex: "(ab|cd){7}" }),
 ].map((request) => ({ ...request, logprobs: 1 }));
 
+export const SMALL_CACHE = ["--num-gpu-blocks-override", "128", "--max-num-seqs", "8", "--max-model-len", "512"];
+
 /** The second round hits the prefix cache. */
 async function askTwice(server: Server) {
   const ask = () =>
@@ -26,7 +28,6 @@ async function askTwice(server: Server) {
 export function testServedDrafters(flags: string[]) {
   const newFolder = scratchFolders();
   const small = { architecture: "qwen3", format: "bf16", config: { num_hidden_layers: 1 } } as const;
-  const sizes = ["--num-gpu-blocks-override", "128", "--max-num-seqs", "8", "--max-model-len", "512"];
 
   const folderOf = async (written: Promise<{ folder: string }>) => (await written).folder;
   const drafters = {
@@ -46,7 +47,7 @@ export function testServedDrafters(flags: string[]) {
     let command: string[];
     let plain: unknown;
     beforeAll(async () => {
-      command = [await write(), ...flags, ...sizes, "--speculative-config"];
+      command = [await write(), ...flags, ...SMALL_CACHE, "--speculative-config"];
       plain = await withServer([...command, '{"method":"none"}'], askTwice);
     });
 
