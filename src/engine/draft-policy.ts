@@ -47,15 +47,24 @@ const MATCH_PRIORS = [0.1, 0.25, 0.45, 0.7, 0.9];
 /** A first guess at a model's pass, as a share of a plain step. */
 const PASS_COST = 0.05;
 
-/** The length that gives the most tokens in a given time, when each draft adds `cost` of a plain step. */
-function bestLength(chance: number, cost: number, most: number): number {
-  let [length, tokens, next] = [0, 1, chance];
-  while (length < most && next * (1 + cost * length) > cost * tokens) {
+/** Devices round a step's rows up, so even one draft may cost this many for every sequence. */
+const PADDING_DRAFTS = 0.5;
+
+export interface DraftChoice {
+  length: number;
+  /** What its verdicts will bear on. */
+  odds?: Odds;
+}
+
+/** The length that gives the most tokens in a given time, when each draft adds `cost` of a plain step, and its yield. */
+function bestLength(chance: number, cost: number, most: number): { length: number; accepted: number } {
+  let [length, accepted, next] = [0, 0, chance];
+  while (length < most && next * (1 + cost * length) > cost * (1 + accepted)) {
     length++;
-    tokens += next;
+    accepted += next;
     next *= chance;
   }
-  return length;
+  return { length, accepted };
 }
 
 /** Chooses draft lengths from how often drafts have been accepted, and what they have cost at the present load. */
@@ -67,18 +76,25 @@ export class DraftPolicy {
 
   constructor(private readonly options: DraftOptions) {}
 
-  /** Also leaves in the chunk the odds that its verdicts will bear on. */
-  choose(chunk: Chunk, load: number): number {
+  /** The drafts that the next step should have, where there is room for them. */
+  choose(running: readonly Sequence[]): Map<Sequence, DraftChoice> {
     const { most, adaptive, mostLoad = Infinity, leastMatch = 0 } = this.options;
-    const { sequence } = chunk;
-    if (sequence.match < leastMatch || load > mostLoad) return 0;
-    if (!adaptive) return most;
-    const cost = this.costAt(load);
-    if (cost.wantsPlainStep) return 0;
-    const kind = leastMatch > 0 ? Math.min(Math.floor(Math.log2(sequence.match)), MATCH_PRIORS.length - 1) : 0;
-    chunk.odds = this.shared[kind];
-    const chance = leastMatch > 0 ? chunk.odds.estimate(MATCH_PRIORS[kind]) : this.chanceFor(sequence);
-    return bestLength(chance, cost.share, most);
+    const load = running.length;
+    const able = load > mostLoad ? [] : running.filter((sequence) => sequence.match >= leastMatch && sequence.canDraft);
+    if (!adaptive || able.length === 0) return new Map(able.map((sequence) => [sequence, { length: most }]));
+
+    const choices = new Map<Sequence, DraftChoice>();
+    const { share, wantsPlainStep } = this.costAt(load);
+    let gain = -share * PADDING_DRAFTS * load;
+    for (const sequence of able) {
+      const kind = leastMatch > 0 ? Math.min(Math.floor(Math.log2(sequence.match)), MATCH_PRIORS.length - 1) : 0;
+      const odds = this.shared[kind];
+      const chance = leastMatch > 0 ? odds.estimate(MATCH_PRIORS[kind]) : this.chanceFor(sequence);
+      const { length, accepted } = bestLength(chance, share, most);
+      if (length > 0) choices.set(sequence, { length, odds });
+      gain += accepted - share * length;
+    }
+    return gain > 0 && !wantsPlainStep ? choices : new Map();
   }
 
   recordVerdicts({ sequence, odds, drafts }: Chunk, accepted: number): void {

@@ -2,7 +2,7 @@ import { FAILED_TOKEN, RESULT_WORDS, ResultField, type StepLimits } from "../pro
 import type { GenerationRequest, StepReport } from "./api.js";
 import { Batch, type Chunk } from "./batch.js";
 import { type CacheOptions, Caches, type Match } from "./caches.js";
-import { type DraftOptions, DraftPolicy } from "./draft-policy.js";
+import { type DraftChoice, type DraftOptions, DraftPolicy } from "./draft-policy.js";
 import { type Ending, Entry, Journal } from "./journal.js";
 import type { MaskChannel } from "./mask-channel.js";
 import { Sequence } from "./sequence.js";
@@ -115,6 +115,7 @@ export class Scheduler {
     const count = running.length;
     // Each of a pipeline's steps takes a share of the streams, so that every stage has work.
     let streamsLeft = Math.ceil(count / stages);
+    const choices = this.policy?.choose(running);
     for (const sequence of running) {
       if (sequence.wantedRows === 0 || (sequence.masks && this.awaitingMasks.has(sequence))) continue;
       if (stages > 1 && (sequence.inFlight > 0 || (sequence.wantedRows === 1 && streamsLeft-- <= 0))) continue;
@@ -124,24 +125,22 @@ export class Scheduler {
         if (this.preemptYoungest() === sequence) return false;
       }
       caches.grow(sequence, chunk.blockCount);
-      if (this.policy) this.addDrafts(batch, chunk, this.policy);
+      const choice = choices?.get(sequence);
+      if (choice) this.addDrafts(batch, chunk, choice);
       batch.add(chunk);
     }
     return running.length === count;
   }
 
-  /** A drafter goes on from the sequence's last draw. Drafts get only the rows and memory that nobody needs. */
-  private addDrafts(batch: Batch, chunk: Chunk, policy: DraftPolicy): void {
+  /** Drafts get only the rows and memory that nobody needs. */
+  private addDrafts(batch: Batch, chunk: Chunk, { length, odds }: DraftChoice): void {
     const { sequence } = chunk;
-    // A grammar's mask would need the drafts, which only the device knows.
-    if (chunk.position < sequence.sent || sequence.masks) return;
     const load = this.running.length;
-    const wanted = policy.choose(chunk, load);
-    if (wanted === 0) return;
     const rows = batch.draftRoom(chunk, load - batch.chunks.length - 1);
-    const drafts = Math.min(wanted, rows, sequence.draftRoom, this.caches.draftRoom(chunk, load - 1));
+    const drafts = Math.min(length, rows, sequence.draftRoom, this.caches.draftRoom(chunk, load - 1));
     if (drafts <= 0) return;
     batch.appendDrafts(chunk, drafts);
+    chunk.odds = odds;
     this.caches.grow(sequence, chunk.blockCount);
   }
 

@@ -58,6 +58,11 @@ export class Sequence {
     return Math.min(this.known + this.inFlight, this.promptLength + this.request.maxTokens - 1) - this.computed;
   }
 
+  /** A drafter goes on from a draw. A grammar's mask would need the drafts, which only the device knows. */
+  get canDraft(): boolean {
+    return this.computed >= this.sent && !this.masks;
+  }
+
   /** The most drafts that may follow its next row. The stop tokens' ban covers whole chunks, the next one too. */
   get draftRoom(): number {
     const { maxTokens, minTokens } = this.request;

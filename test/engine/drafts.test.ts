@@ -40,9 +40,19 @@ test("drafts take no stream's row", () => {
 
 test("a lookup drafts only from a match that is long enough", () => {
   const rig = createRig({ drafts: { leastMatch: 3 } });
-  rig.device.match = 2;
+  rig.device.match = () => 2;
   runAll(rig, requestOf(promptOf(4), { maxTokens: 20 }));
   expect(rig.draftTotals()).toEqual({ accepted: 0, rejected: 0 });
+});
+
+test("one stream's long match does not lengthen a step of many", () => {
+  const acceptedAmong = (streams: number) => {
+    const rig = createRig({ drafts: { adaptive: true, leastMatch: 2 }, limits: { sequences: 64, tokens: 256 } });
+    rig.device.match = (slot) => (slot === 0 ? 32 : 0);
+    runAll(rig, ...Array.from({ length: streams }, (_, index) => requestOf([index % 10], { maxTokens: 9 })));
+    return rig.draftTotals().accepted;
+  };
+  expect([acceptedAmong(2) > 0, acceptedAmong(64)]).toEqual([true, 0]);
 });
 
 test.each([{}, { leastMatch: 2 }])("the length follows acceptance, cost and load, down to none (%o)", (drafts) => {

@@ -104,7 +104,7 @@ export class FakeDevice {
   /** Whether the draft for a position is right. */
   guessesRight = (position: number) => hash(position, this.steps.length) % 4 > 0;
   /** What a lookup reports after each draw. */
-  match = 8;
+  match = (_slot: number) => 8;
   /** A step's time. */
   milliseconds = (_rows: number) => 1;
   private readonly history: number[][];
@@ -193,7 +193,7 @@ export class FakeDevice {
           this.verdicts[sequence.slot][position - sequence.position] = right;
           results[at + ResultField.accepted] = Number(right);
         }
-        results[at + ResultField.match] = this.match;
+        results[at + ResultField.match] = this.match(sequence.slot);
         history[position + 1] = Math.max(token, 0);
       }
       results[at + ResultField.token] = token;
