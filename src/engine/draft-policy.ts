@@ -76,8 +76,8 @@ export class DraftPolicy {
 
   constructor(private readonly options: DraftOptions) {}
 
-  /** The drafts that the next step should have, where there is room for them. */
-  choose(running: readonly Sequence[]): Map<Sequence, DraftChoice> {
+  /** The drafts that the next step should have, if it can hold `rows` rows with their logits. */
+  choose(running: readonly Sequence[], rows: number): Map<Sequence, DraftChoice> {
     const { most, adaptive, mostLoad = Infinity, leastMatch = 0 } = this.options;
     const load = running.length;
     const able = load > mostLoad ? [] : running.filter((sequence) => sequence.match >= leastMatch && sequence.canDraft);
@@ -86,11 +86,14 @@ export class DraftPolicy {
     const choices = new Map<Sequence, DraftChoice>();
     const { share, wantsPlainStep } = this.costAt(load);
     let gain = -share * PADDING_DRAFTS * load;
+    let room = rows - load;
     for (const sequence of able) {
+      if (room <= 0) break;
       const kind = leastMatch > 0 ? Math.min(Math.floor(Math.log2(sequence.match)), MATCH_PRIORS.length - 1) : 0;
       const odds = this.shared[kind];
       const chance = leastMatch > 0 ? odds.estimate(MATCH_PRIORS[kind]) : this.chanceFor(sequence);
-      const { length, accepted } = bestLength(chance, share, most);
+      const { length, accepted } = bestLength(chance, share, Math.min(most, room));
+      room -= length;
       if (length > 0) choices.set(sequence, { length, odds });
       gain += accepted - share * length;
     }

@@ -115,7 +115,8 @@ export class Scheduler {
     const count = running.length;
     // Each of a pipeline's steps takes a share of the streams, so that every stage has work.
     let streamsLeft = Math.ceil(count / stages);
-    const choices = this.policy?.choose(running);
+    const { tokens, outputs } = this.options.limits;
+    const choices = this.policy?.choose(running, Math.min(tokens, outputs));
     for (const sequence of running) {
       if (sequence.wantedRows === 0 || (sequence.masks && this.awaitingMasks.has(sequence))) continue;
       if (stages > 1 && (sequence.inFlight > 0 || (sequence.wantedRows === 1 && streamsLeft-- <= 0))) continue;
