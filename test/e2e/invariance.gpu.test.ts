@@ -4,14 +4,19 @@ import { beforeAll, describe, expect, test } from "vitest";
 import { loadAddon } from "../../src/program/addon.js";
 import { withServer } from "../model/served.js";
 import { type TestCheckpointOptions, writeTestCheckpoint } from "../support/checkpoints.js";
+import { writeFixture } from "../support/fixtures.js";
 import type { Server } from "../support/server.js";
 import { greedy, promptOf, scratchFolder } from "./helpers.js";
 import { askInTurn, askTogether } from "./invariance.js";
 
-const MODELS: [TestCheckpointOptions, flags: string[]][] = [
+/** A test checkpoint, or the family of a fixture. */
+type Model = TestCheckpointOptions | string;
+
+const MODELS: [Model, flags: string[]][] = [
   [{ architecture: "llama", format: "block" }, []],
   [{ architecture: "qwen3", format: "static" }, ["--kv-cache-dtype", "fp8"]],
   [{ architecture: "gpt_bigcode", format: "bf16" }, ["--kernels", "generic"]],
+  ["deepseek_v3", []],
 ];
 const ALONE = ["--no-enable-prefix-caching", "--max-num-seqs", "1"];
 
@@ -22,8 +27,10 @@ async function askInCrowd(server: Server, size: number) {
   return (await Promise.all([askTogether(server), ...others]))[0];
 }
 
-async function startWith(options: TestCheckpointOptions, common: string[]) {
-  const { folder } = await writeTestCheckpoint(scratchFolder(), options);
+async function startWith(options: Model, common: string[]) {
+  const { folder } = await (typeof options === "string"
+    ? writeFixture(scratchFolder(), options, "block")
+    : writeTestCheckpoint(scratchFolder(), options));
   return <T>(flags: string[], use: (server: Server) => Promise<T>) =>
     withServer([folder, "--device", "cuda", "--num-gpu-blocks-override", "4096", ...common, ...flags], use);
 }

@@ -4,6 +4,7 @@ import { readRope } from "../../src/layers/rope.js";
 
 test.each([
   ["DeepSeek-V3", 1, 0.135234],
+  // biome-ignore lint/suspicious/noApproximativeNumericConstant: its config has exactly this
   ["DeepSeek-V2-Lite", 0.707, 0.114721],
   ["a config that turns the weights off", 0, 192 ** -0.5],
 ])("YaRN gives %s its softmax scale", (_, mscale, scale) => {

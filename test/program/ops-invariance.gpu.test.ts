@@ -4,7 +4,8 @@ import { placeSample, sampleData, sampleStep } from "../../src/bench/kernels/sam
 import { loadAddon } from "../../src/program/addon.js";
 import { RESULT_WORDS, ResultField } from "../../src/program/step-layout.js";
 import { defineAttentionCases } from "./ops/attention.js";
-import { type AttentionShape, expectSameInAnyBatch, expectSameInAnyChunks } from "./ops/invariance.js";
+import { type AttentionShape, attendByHeads, expectSameInAnyBatch, expectSameInAnyChunks } from "./ops/invariance.js";
+import { attendToLatents } from "./ops/latent.js";
 import { caseDefiner, describeCase, Target } from "./ops/targets.js";
 
 // Deep and narrow, as are the linears that would otherwise split K for few rows.
@@ -42,7 +43,14 @@ describe.skipIf(loadAddon().probeCuda().cards.length === 0)("deterministic CUDA"
 
     test.each(ATTENTIONS.map(([length, shape]) => [describeCase(shape), length, shape] as const))(
       "in any chunks: %s",
-      (_, length, shape) => expectSameInAnyChunks([target, target], shape, length, CHUNKINGS),
+      (_, length, shape) => expectSameInAnyChunks([target, target], shape, length, CHUNKINGS, attendByHeads),
+    );
+
+    test.each([
+      { heads: 5, rope: 1 },
+      { heads: 80, f8Cache: true },
+    ])("in any chunks of latent attention: %j", (shape) =>
+      expectSameInAnyChunks([target, target], shape, 800, CHUNKINGS, attendToLatents),
     );
 
     test("among any number of outputs", () => {

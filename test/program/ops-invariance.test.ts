@@ -1,6 +1,7 @@
 import { afterAll, describe, test } from "vitest";
 import type { LinearCase } from "../../src/bench/kernels/linear-case.js";
-import { type AttentionShape, expectSameInAnyBatch, expectSameInAnyChunks } from "./ops/invariance.js";
+import { type AttentionShape, attendByHeads, expectSameInAnyBatch, expectSameInAnyChunks } from "./ops/invariance.js";
+import { attendToLatents, SMALL } from "./ops/latent.js";
 import { cpuTargets, describeCase, Target } from "./ops/targets.js";
 
 const SHAPE = { rows: 401, n: 208, k: 840 };
@@ -33,6 +34,11 @@ describe.each(cpuTargets())("$name kernels give a row the same bits", (threaded)
   });
 
   test.each(ATTENTIONS.map((shape) => [describeCase(shape), shape] as const))("in any chunks: %s", (_, shape) => {
-    expectSameInAnyChunks([single, threaded], shape, LENGTH, CHUNKINGS);
+    expectSameInAnyChunks([single, threaded], shape, LENGTH, CHUNKINGS, attendByHeads);
+  });
+
+  test("in any chunks of latent attention", () => {
+    const shape = { heads: 3, rope: 1, sizes: SMALL, activations: "f32" } as const;
+    expectSameInAnyChunks([single, threaded], shape, LENGTH / 2, CHUNKINGS, attendToLatents);
   });
 });

@@ -1,20 +1,15 @@
 // Attention for sequences with many new tokens, on Hopper's wgmma.
 //
 // Blocks are persistent. One warpgroup gathers pages into swizzled tiles, widening an f8 cache on the way. Two
-// more take 64 query rows each, and take turns on the tensor cores, so that one's softmax hides behind the
-// other's products.
+// more attend to them.
 #include "core/ops/attention.h"
 #include "cuda/attention/query_block.cuh"
-#include "cuda/attention/softmax.cuh"
-#include "cuda/matrix_layout.cuh"
-#include "cuda/wgmma.cuh"
+#include "cuda/attention/warpgroup_flash.cuh"
 
 namespace octavo::cuda {
 namespace {
 
-constexpr int kConsumers = 2 * kWarpgroup;
-constexpr int kRows = 2 * kWarpgroupRows;  // of queries
-constexpr int kSlabColumns = kTileRowBytes / sizeof(bf16);
+using namespace warpgroup_flash;
 
 // The widest head's sums leave registers, and its queries shared memory, for fewer keys.
 template <int kHeadSize>
@@ -32,39 +27,8 @@ struct Parameters {
   int blocksPerSpan, blockCount;
 };
 
-// kHeads heads, as slabs of kSlabColumns dimensions.
-template <int kHeadSize, int kHeads>
-struct HeadTile {
-  static constexpr int kSlabBytes = kHeads * kTileRowBytes;
-  uint8_t bytes[kHeadSize / kSlabColumns * kSlabBytes];
-
-  __device__ uint8_t* at(int row, int dimension) {
-    return bytes + dimension / kSlabColumns * kSlabBytes + offsetInTile(row, dimension % kSlabColumns * sizeof(bf16));
-  }
-  __device__ Operand operand(int firstRow, int dimension) {
-    return Operand(sharedAddress(bytes) + firstRow * kTileRowBytes) +
-           (dimension / kSlabColumns * kSlabBytes + dimension % kSlabColumns * sizeof(bf16));
-  }
-};
-
-struct Handover {
-  Barrier full, empty;
-
-  __device__ void acquire(int parity) {
-    full.wait(parity);
-    exposeToAsyncUnits();
-  }
-  __device__ void release() {
-    if (threadIdx.x % kWarp == 0) empty.arrive();
-  }
-};
-
 template <int kHeadSize>
-struct Shared {
-  HeadTile<kHeadSize, kRows> queries;
-  HeadTile<kHeadSize, kKeys<kHeadSize>> keys[kStages<kHeadSize>], values[kStages<kHeadSize>];
-  Handover query, key[kStages<kHeadSize>], value[kStages<kHeadSize>];
-};
+using Shared = Tiles<kHeadSize, kHeadSize, kKeys<kHeadSize>, kStages<kHeadSize>>;
 
 // Work is sorted longest first, so blocks take it in a snake's order to end together.
 template <int kHeadSize, typename Visit>
@@ -168,104 +132,13 @@ __device__ void produce(const Parameters& parameters, Shared<kHeadSize>& shared)
   awaitAllCopies();
 }
 
-// Each turn starts the scores of some keys together with the sums over the keys before them.
-template <int kHeadSize>
-__device__ void consume(const Parameters& parameters, Shared<kHeadSize>& shared) {
-  constexpr int kRound = kKeys<kHeadSize>;
-  const int group = uniform(threadIdx.x / kWarpgroup), warpRow = threadIdx.x / kWarp * kQueryTileRows;
-  const Turns turns(group);
-  RingCursor keyCursor, valueCursor, queryCursor;
-  forEachBlock<kHeadSize>(parameters, [&](const Block<kHeadSize>& block) {
-    Softmax<kHeadSize, kRound, false> softmax;
-    auto& scores = softmax.scores;
-    auto& sums = softmax.sums;
-    uint32_t weights[kRound / 16][4];
-
-    const auto startScores = [&] {
-      shared.key[keyCursor.stage].acquire(keyCursor.parity);
-      turns.take();
-      beginProducts();
-#pragma unroll
-      for (int dimension = 0; dimension < kHeadSize; dimension += 16) {
-        multiplyAsync<bf16>(scores, shared.queries.operand(group * kWarpgroupRows, dimension),
-                            shared.keys[keyCursor.stage].operand(0, dimension), dimension > 0);
-      }
-      commitProducts();
-    };
-    const auto endScores = [&](int key) {
-      pin(scores);
-      shared.key[keyCursor.stage].release();
-      keyCursor.advance(kStages<kHeadSize>);
-      if (key + kRound > block.lastKey()) shared.query.release();
-      block.mask(softmax, warpRow, key);
-      return softmax.exponentiate(parameters.op.scale * parameters.op.keyScale);
-    };
-    const auto packWeights = [&] {
-#pragma unroll
-      for (int key = 0; key < kRound; key += 16) softmax.weights(key, weights[key / 16]);
-    };
-    const auto startSums = [&] {
-      shared.value[valueCursor.stage].acquire(valueCursor.parity);
-      constexpr int kSlabBytes = kRound * kTileRowBytes, kColumns = kHeadSize < 128 ? kHeadSize : 128;
-      const Operand values(sharedAddress(&shared.values[valueCursor.stage]), kSlabBytes);
-      beginProducts();
-#pragma unroll
-      for (int key = 0; key < kRound; key += 16) {
-#pragma unroll
-        for (int column = 0; column < kHeadSize; column += kColumns) {
-          multiplyAddAsync(reinterpret_cast<float (&)[kColumns / 8][4]>(sums[column / 8]), weights[key / 16],
-                           values + (column / kSlabColumns * kSlabBytes + key * kTileRowBytes));
-        }
-      }
-      commitProducts();
-    };
-    const auto endSums = [&] {
-      // Passes at once. The assembler keeps the softmax ahead of a loop, but would move it behind the wait.
-      shared.value[valueCursor.stage].full.wait(valueCursor.parity);
-      awaitProducts<0>();
-      pin(sums);
-      shared.value[valueCursor.stage].release();
-      valueCursor.advance(kStages<kHeadSize>);
-    };
-
-    shared.query.acquire(queryCursor.parity);
-    queryCursor.advance(1);
-    startScores();
-    turns.pass();
-    awaitProducts<0>();
-    endScores(block.firstKey());
-    packWeights();
-    pin(sums);
-    for (int key = block.firstKey() + kRound; key <= block.lastKey(); key += kRound) {
-      startScores();
-      startSums();
-      turns.pass();
-      awaitProducts<1>();
-      const float2 decay = endScores(key);
-      pin(scores);
-      endSums();
-      softmax.rescale(decay);
-      packWeights();
-      pin(sums);
-    }
-    startSums();
-    endSums();
-    block.write(softmax, warpRow);
-  });
-}
-
 template <int kHeadSize, typename Cached>
 __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     warpgroupPrefill(const __grid_constant__ Parameters parameters) {
 #if __CUDA_ARCH__ == 900
 
   auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(dynamicSharedMemory());
-  if (threadIdx.x < 1 + 2 * kStages<kHeadSize>) {
-    Handover& handover = (&shared.query)[threadIdx.x];
-    handover.full.initialize(kWarpgroup);
-    handover.empty.initialize(kConsumers / kWarp);
-  }
-  __syncthreads();
+  shared.initialize(kWarpgroup);
   letNextKernelStart();
   awaitEarlierKernels();
   if (uniform(threadIdx.x / kWarpgroup) == 2) {
@@ -273,7 +146,8 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     produce<kHeadSize, Cached>(parameters, shared);
   } else {
     growRegisters<216>();
-    consume(parameters, shared);
+    consume(shared, parameters.op.scale * parameters.op.keyScale,
+            [&](auto attend) { forEachBlock<kHeadSize>(parameters, attend); });
   }
 #endif
 }

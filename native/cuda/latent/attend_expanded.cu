@@ -1,21 +1,19 @@
 // Causal attention to expanded keys and values, on Hopper's wgmma.
 //
-// Blocks are persistent, and take tiles of one head's queries from a counter. One thread feeds the copy engine, and two
-// warpgroups take 64 queries each and take turns on the tensor cores.
+// Blocks are persistent, and take tiles of one head's queries from a counter. One thread feeds the copy engine.
 #include <algorithm>
 
-#include "cuda/attention/softmax.cuh"
+#include "cuda/attention/warpgroup_flash.cuh"
 #include "cuda/latent/expanded.h"
 #include "cuda/tensor_map.h"
-#include "cuda/wgmma.cuh"
 
 namespace octavo::cuda::latent {
 namespace {
 
-constexpr int kConsumers = 2 * kWarpgroup;
+using namespace warpgroup_flash;
+
+static_assert(kRows == kExpandedTile);
 constexpr int kStages = 2;
-constexpr int kSlabColumns = kTileRowBytes / sizeof(bf16);
-constexpr int kSlabBytes = kExpandedTile * kTileRowBytes;
 // Work goes through this many heads at a time, so that the blocks that run together share keys through L2.
 constexpr int kSectionHeads = 16;
 
@@ -30,33 +28,41 @@ struct Parameters {
 
 struct Work {
   int row, rows;  // none when all work is done
-  int position, head, firstKey;
+  int position, head;
+  int firstKey;  // of its sequence, in scratch memory
 
   __device__ int lastKey() const { return position + rows - 1; }
 };
 
-template <int kColumns>
-struct Tile {
-  uint8_t slabs[kColumns / kSlabColumns][kSlabBytes];
+// Work, as the consumers see it.
+struct QueryTile {
+  const Parameters& parameters;
+  Work work;
 
-  __device__ Operand operand(int firstRow, int column) const {
-    return Operand(sharedAddress(slabs) + firstRow * kTileRowBytes) +
-           (column / kSlabColumns * kSlabBytes + column % kSlabColumns * sizeof(bf16));
+  __device__ int firstKey() const { return 0; }
+  __device__ int lastKey() const { return work.lastKey(); }
+
+  __device__ void mask(auto& softmax, int firstRow, int key) const {
+    if (const int last = work.position - key; last < kExpandedTile - 1) {
+      softmax.mask(0, 0, last + laneRow(firstRow, 0)), softmax.mask(1, 0, last + laneRow(firstRow, 1));
+    }
   }
+
+  __device__ void write(const auto& softmax, int firstRow) const {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const int row = laneRow(firstRow, half);
+      bf16* head = parameters.output.row<bf16>(work.row + row) + (parameters.pass.firstHead + work.head) * kValueSize;
+      softmax.finish(half, 1, [&](int dimension, Run<float, 2> pair) {
+        if (row < work.rows) storeRun(head + dimension, pair);
+      });
+    }
+  }
+
+  __device__ static int laneRow(int firstRow, int half) { return firstRow + 8 * half + threadIdx.x % kWarp / 4; }
 };
 
-struct Handover {
-  Barrier full, empty;
-
-  __device__ void release() {
-    if (threadIdx.x % kWarp == 0) empty.arrive();
-  }
-};
-
-struct Shared {
-  Tile<kQuerySize> queries, keys[kStages];
-  Tile<kValueSize> values[kStages];
-  Handover query, key[kStages], value[kStages];
+struct Shared : Tiles<kQuerySize, kValueSize, kExpandedTile, kStages> {
   Work work;  // comes with the queries
 };
 
@@ -82,9 +88,9 @@ __device__ void produce(const Parameters& parameters, Shared& shared) {
     handover.empty.wait(parity ^ 1);
     handover.full.arriveExpecting(sizeof tile);
 #pragma unroll
-    for (int slab = 0; slab < sizeof tile / kSlabBytes; slab++) {
-      copySlab(slab * kSlabColumns, [&](const CUtensorMap& map, int column, int row) {
-        copyBox(sharedAddress(tile.slabs[slab]), &map, column, row, handover.full, cachePolicy(false));
+    for (int column = 0; column < sizeof tile / (kExpandedTile * sizeof(bf16)); column += kSlabColumns) {
+      copySlab(column, [&](const CUtensorMap& map, int x, int y) {
+        copyBox(sharedAddress(tile.at(0, column)), &map, x, y, handover.full, cachePolicy(false));
       });
     }
   };
@@ -115,103 +121,11 @@ __device__ void produce(const Parameters& parameters, Shared& shared) {
   shared.query.full.arrive();
 }
 
-// Each turn starts the scores of some keys together with the sums over the keys before them.
-__device__ void consume(const Parameters& parameters, Shared& shared) {
-  const int group = uniform(threadIdx.x / kWarpgroup);
-  const int laneRow = threadIdx.x / kWarp * kQueryTileRows + threadIdx.x % kWarp / 4;
-  const Turns turns(group);
-  RingCursor keyCursor, valueCursor;
-  for (int queryParity = 0;; queryParity ^= 1) {
-    shared.query.full.wait(queryParity);
-    const Work work = shared.work;
-    if (work.rows == 0) return;
-    Softmax<kValueSize, kExpandedTile, false> softmax;
-    uint32_t weights[kExpandedTile / 16][4];
-
-    const auto startScores = [&] {
-      shared.key[keyCursor.stage].full.wait(keyCursor.parity);
-      turns.take();
-      beginProducts();
-#pragma unroll
-      for (int column = 0; column < kQuerySize; column += 16) {
-        multiplyAsync<bf16>(softmax.scores, shared.queries.operand(group * kWarpgroupRows, column),
-                            shared.keys[keyCursor.stage].operand(0, column), column > 0);
-      }
-      commitProducts();
-    };
-    const auto endScores = [&](int key) {
-      pin(softmax.scores);
-      shared.key[keyCursor.stage].release();
-      keyCursor.advance(kStages);
-      if (key + kExpandedTile > work.lastKey()) shared.query.release();
-      if (const int last = work.position - key; last < kExpandedTile - 1) {
-        softmax.mask(0, 0, last + laneRow), softmax.mask(1, 0, last + laneRow + 8);
-      }
-      return softmax.exponentiate(parameters.scale);
-    };
-    const auto packWeights = [&] {
-#pragma unroll
-      for (int key = 0; key < kExpandedTile; key += 16) softmax.weights(key, weights[key / 16]);
-      pin(softmax.sums);
-    };
-    const auto startSums = [&] {
-      shared.value[valueCursor.stage].full.wait(valueCursor.parity);
-      const Operand values(sharedAddress(&shared.values[valueCursor.stage]), kSlabBytes);
-      beginProducts();
-#pragma unroll
-      for (int key = 0; key < kExpandedTile; key += 16) {
-        multiplyAddAsync(softmax.sums, weights[key / 16], values + key * kTileRowBytes);
-      }
-      commitProducts();
-    };
-    const auto endSums = [&] {
-      // Passes at once. The assembler keeps the softmax ahead of a loop, but would move it behind the wait.
-      shared.value[valueCursor.stage].full.wait(valueCursor.parity);
-      awaitProducts<0>();
-      pin(softmax.sums);
-      shared.value[valueCursor.stage].release();
-      valueCursor.advance(kStages);
-    };
-
-    startScores();
-    turns.pass();
-    awaitProducts<0>();
-    endScores(0);
-    packWeights();
-    for (int key = kExpandedTile; key <= work.lastKey(); key += kExpandedTile) {
-      startScores();
-      startSums();
-      turns.pass();
-      awaitProducts<1>();
-      const float2 decay = endScores(key);
-      pin(softmax.scores);
-      endSums();
-      softmax.rescale(decay);
-      packWeights();
-    }
-    startSums();
-    endSums();
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const int row = laneRow + 8 * half;
-      bf16* head = parameters.output.row<bf16>(work.row + row) + (parameters.pass.firstHead + work.head) * kValueSize;
-      softmax.finish(half, 1, [&](int dimension, Run<float, 2> pair) {
-        if (row < work.rows) storeRun(head + dimension, pair);
-      });
-    }
-  }
-}
-
 __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     expandedAttention(const __grid_constant__ Parameters parameters) {
 #if __CUDA_ARCH__ == 900
   auto& shared = *reinterpret_cast<Shared*>(dynamicSharedMemory());
-  if (threadIdx.x < 1 + 2 * kStages) {
-    Handover& handover = (&shared.query)[threadIdx.x];
-    handover.full.initialize(1);
-    handover.empty.initialize(kConsumers / kWarp);
-  }
-  __syncthreads();
+  shared.initialize(1);
   letNextKernelStart();
   awaitEarlierKernels();
   if (uniform(threadIdx.x / kWarpgroup) == 2) {
@@ -219,7 +133,13 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     if (threadIdx.x == kConsumers) produce(parameters, shared);
   } else {
     growRegisters<232>();
-    consume(parameters, shared);
+    consume(shared, parameters.scale, [&](auto attend) {
+      for (int parity = 0;; parity ^= 1) {
+        shared.query.full.wait(parity);
+        if (shared.work.rows == 0) return;
+        attend(QueryTile{parameters, shared.work});
+      }
+    });
   }
 #endif
 }

@@ -1,4 +1,5 @@
 import type { DeviceOptions } from "../../program/addon.js";
+import { GRAPH_SEQUENCE_ROWS } from "../../program/buckets.js";
 import { DTYPE_BYTES } from "../../program/ops.js";
 import { matrixBytes, tensorBytes } from "../../program/tensors.js";
 import { attentionStep } from "./attention-case.js";
@@ -6,8 +7,6 @@ import { type Batch, type Benchmark, copies, fillRandomly, type Workload } from 
 import { latentData, placeLatentAttention, reserveLatentCache } from "./latent-case.js";
 import type { Testbed } from "./testbed.js";
 
-/** Up to this many rows a sequence, the step is a graph and the work is counted in the absorbed form. */
-const DECODE_ROWS = 8;
 /** Enough that starting the step, which a model does once for all its layers, hardly shows. */
 const FEWEST_OPS = 8;
 
@@ -25,7 +24,8 @@ const SUITES: Record<DeviceOptions["kind"], { heads: number[]; batches: Batch[] 
 function latentBenchmark(heads: number, f8Cache: boolean, [sequences, context, rows]: Batch): Benchmark {
   const each = (value: number): number[] => new Array(sequences).fill(value);
   const spec = { heads, rope: 1, f8Cache, contexts: each(context), steps: [each(rows)] };
-  const decodes = rows <= DECODE_ROWS;
+  // Decoding is counted in the absorbed form, and anything else in the expanded one.
+  const decodes = rows <= GRAPH_SEQUENCE_ROWS;
   const place = (bed: Testbed): Workload => {
     const data = latentData(spec);
     const [chunks] = data.paging.steps;
@@ -44,7 +44,7 @@ function latentBenchmark(heads: number, f8Cache: boolean, [sequences, context, r
     return {
       ops: new Array(Math.ceil(FEWEST_OPS / layers.length)).fill(layers).flat(),
       step: attentionStep(op, data.paging, chunks),
-      capturable: rows === 1,
+      capturable: decodes,
       bytes: readOnce + tensorBytes(op.queries) + tensorBytes(compressed) + tensorBytes(op.output),
       flops: 2 * (pairs * heads * depth + expanded * expansion.rows * expansion.columns),
     };

@@ -13,7 +13,8 @@ import { decodeStep } from "../../../src/bench/kernels/step.js";
 import { expectRows, readRows } from "./compare.js";
 import type { Target } from "./targets.js";
 
-export type AttentionShape = Omit<AttentionCase, "contexts" | "steps">;
+type Schedule = Pick<AttentionCase, "contexts" | "steps">;
+export type AttentionShape = Omit<AttentionCase, keyof Schedule>;
 
 export function expectSameInAnyBatch([first, second]: Target[], spec: LinearCase, rowCounts: number[]) {
   const data = linearData(spec);
@@ -42,7 +43,7 @@ function chunked(length: number, sizes: number[]) {
 }
 
 /** The first sequence's outputs. */
-function attend(target: Target, spec: AttentionCase) {
+export function attendByHeads(target: Target, spec: AttentionCase) {
   return target.use((bed) => {
     const data = attentionData(spec);
     const cache = bed.write(reserveCache(bed, spec, data));
@@ -55,11 +56,12 @@ function attend(target: Target, spec: AttentionCase) {
 }
 
 /** The first chunking runs alone, and each other beside a second sequence. */
-export function expectSameInAnyChunks(
+export function expectSameInAnyChunks<Shape>(
   [first, second]: Target[],
-  shape: AttentionShape,
+  shape: Shape,
   length: number,
   [largest, ...chunkings]: number[][],
+  attend: (target: Target, spec: Shape & Schedule) => Float32Array[],
 ) {
   const bytesOf = (row: Float32Array) => Buffer.from(row.buffer, row.byteOffset, row.byteLength);
   const alone = attend(first, { ...shape, contexts: [0], steps: chunked(length, largest).map((rows) => [rows]) });

@@ -7,6 +7,7 @@ import {
   reserveLatentCache,
 } from "../../../src/bench/kernels/latent-case.js";
 import { hash } from "../../../src/bench/kernels/random.js";
+import { GRAPH_SEQUENCE_ROWS } from "../../../src/program/buckets.js";
 import { contextSteps, decodeOnly } from "./attention.js";
 import { expectRows, readRows } from "./compare.js";
 import { LatentReference } from "./latent-reference.js";
@@ -97,7 +98,7 @@ export function defineLatentCases(define: DefineCase) {
         }
         for (const [index, chunks] of data.paging.steps.entries()) {
           const op = placeLatentAttention(bed, spec, data, cache, chunks);
-          const capturable = chunks.every(({ rows }) => rows === 1);
+          const capturable = chunks.every(({ rows }) => rows <= GRAPH_SEQUENCE_ROWS);
           bed.run([op], attentionStep(op, data.paging, chunks), capture && capturable);
           expectRows(bed, op.output, expected[index].length, (row) => expected[index][row], { label: `step ${index}` });
         }
