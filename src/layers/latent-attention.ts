@@ -101,7 +101,7 @@ export class LatentAttention implements Block {
       expansion: shard.weights.asStored(expansion).weight,
       cache: pool.reserve(dtype, blockSize * (latentSize + ropeSize)),
       cacheScale: scales.keyScale,
-      drafts: shard.speculates,
+      drafts: shard.alwaysDrafts,
     };
 
     const output = shard.modules.linear(`${name}.o_proj`, { rows: hidden, columns: shape.heads * valueSize }, bias);

@@ -18,8 +18,8 @@ export interface Shard {
   stage: RankGroup;
   /** Ranks divide a layer's experts among them, rather than split each one. */
   expertParallel: boolean;
-  /** Sequences verify drafts, so most have several rows in a step. */
-  speculates: boolean;
+  /** A model drafts for every sequence, so most have several rows in a step. A lookup does so only now and then. */
+  alwaysDrafts: boolean;
   modules: ModuleReader;
   weights: DeviceWeights;
   memory: DeviceMemory;

@@ -40,7 +40,7 @@ export function createShard(
     group,
     stage,
     expertParallel: plan.expertParallel ?? false,
-    speculates: plan.speculation !== undefined,
+    alwaysDrafts: plan.speculation !== undefined && plan.speculation.method !== "ngram",
     memory,
     ...readingFrom(checkpoint, format, memory, plan),
     dtype: plan.dtype,
