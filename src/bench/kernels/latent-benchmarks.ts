@@ -20,11 +20,10 @@ const SUITES: Record<DeviceOptions["kind"], { heads: number[]; batches: Batch[] 
   cpu: { heads: [16], batches: [[1, 192, 1], [1, 4096, 1], [16, 192, 1], [1, 0, 512]] },
 };
 
-/** Times the whole op: the cache write and both expansions too. */
+/** Times the whole op: the cache write and both expansions too. Its work is that of the cheaper form. */
 function latentBenchmark(heads: number, f8Cache: boolean, [sequences, context, rows]: Batch): Benchmark {
   const each = (value: number): number[] => new Array(sequences).fill(value);
   const spec = { heads, rope: 1, f8Cache, contexts: each(context), steps: [each(rows)] };
-  // Decoding is counted in the absorbed form, and anything else in the expanded one.
   const decodes = rows <= GRAPH_SEQUENCE_ROWS;
   const place = (bed: Testbed): Workload => {
     const data = latentData(spec);
@@ -34,8 +33,10 @@ function latentBenchmark(heads: number, f8Cache: boolean, [sequences, context, r
     const cacheBytes = sequences * (context + rows) * compressed.columns * DTYPE_BYTES[op.cache.dtype];
     const readOnce = cacheBytes + matrixBytes(expansion);
     const pairs = sequences * rows * (context + (rows + 1) / 2);
-    const depth = op.ropeSize + (decodes ? 2 * expansion.columns : op.keySize + op.valueSize);
-    const expanded = sequences * (decodes ? rows : context + rows);
+    const productsOf = (depth: number, expandedTokens: number): number =>
+      pairs * heads * (op.ropeSize + depth) + sequences * expandedTokens * expansion.rows * expansion.columns;
+    const absorbed = productsOf(2 * expansion.columns, rows);
+    const expanded = productsOf(op.keySize + op.valueSize, context + rows);
     const layers = copies(readOnce, () => ({
       ...op,
       expansion: bed.matrix(data.expansion, expansion.rows),
@@ -46,7 +47,7 @@ function latentBenchmark(heads: number, f8Cache: boolean, [sequences, context, r
       step: attentionStep(op, data.paging, chunks),
       capturable: decodes,
       bytes: readOnce + tensorBytes(op.queries) + tensorBytes(compressed) + tensorBytes(op.output),
-      flops: 2 * (pairs * heads * depth + expanded * expansion.rows * expansion.columns),
+      flops: 2 * Math.min(absorbed, expanded),
     };
   };
   const shape = `${decodes ? "decode" : "prefill"} heads=${heads} ${f8Cache ? "f8" : "bf16"}`;
