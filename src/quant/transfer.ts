@@ -1,5 +1,6 @@
 import { lengthOf, type Range, span } from "../checkpoint/range.js";
 import { readRectangle, STORED_BYTES, type StoredTensor, type StoredType } from "../checkpoint/stored-tensor.js";
+import { inLanes } from "../lanes.js";
 import type { NativeDevice } from "../program/addon.js";
 import { type BufferId, type DType, type PackOp, ROW_GROUP, type Tensor } from "../program/ops.js";
 import { BUFFER_ALIGNMENT, denseTensor, roundUp, tensorBytes } from "../program/tensors.js";
@@ -10,6 +11,8 @@ import { planesOf, type StoredLinear } from "./stored-linear.js";
 const BAND_BYTES = 16 * 2 ** 20;
 /** Node's thread pool reads four while one is uploaded. */
 const BANDS_IN_FLIGHT = 5;
+/** Each one crosses to another thread. */
+const PROGRESS_REPORTS = 500;
 
 /** A rectangle of a stored linear, bound for a matrix. */
 export interface Transfer {
@@ -74,7 +77,8 @@ function partsOf(band: Transfer, staging: BufferId): Part[] {
   });
 }
 
-function pack(device: NativeDevice, band: Transfer, [source, companion]: Tensor[]): void {
+function pack(device: NativeDevice, band: Transfer, parts: readonly Part[]): void {
+  const [source, companion] = parts.map((part) => part.staged);
   const faults = band.target.matrix.dtype === "sparseF8" ? denseTensor(source.buffer, "i32", 1, 1) : undefined;
   const op: PackOp = {
     op: "pack",
@@ -107,33 +111,22 @@ export async function runTransfers(
   const total = sizes.reduce((sum, size) => sum + size, 0);
   const largest = sizes.reduce((most, size) => Math.max(most, size), 0) + 2 * BUFFER_ALIGNMENT;
   const staging = device.allocate(largest);
-  let done = 0;
+  const scratches = Array.from({ length: BANDS_IN_FLIGHT }, () => Buffer.allocUnsafeSlow(largest));
+  let [done, reported] = [0, 0];
 
   // Lanes take turns at the one staging buffer: nothing awaits between an upload and its pack.
-  const lane = async (): Promise<void> => {
-    const scratch = Buffer.allocUnsafeSlow(largest);
-    try {
-      for (let band = bands.shift(); band; band = bands.shift()) {
-        const parts = partsOf(band, staging);
-        const contents: Uint8Array[] = [];
-        for (const { tensor, rows, columns, staged } of parts) {
-          contents.push(await readRectangle(tensor, rows, columns, scratch.subarray(staged.offset)));
-        }
-        for (const [index, { staged }] of parts.entries()) device.upload(staging, staged.offset, contents[index]);
-        pack(
-          device,
-          band,
-          parts.map((part) => part.staged),
-        );
-        done += lengthOf(band.rows) * rowBytes(band);
-        onProgress(done / total);
-      }
-    } finally {
-      bands.length = 0;
+  await inLanes(bands.entries(), BANDS_IN_FLIGHT, async ([at, band], lane) => {
+    const parts = partsOf(band, staging);
+    const contents: Uint8Array[] = [];
+    for (const { tensor, rows, columns, staged } of parts) {
+      contents.push(await readRectangle(tensor, rows, columns, scratches[lane].subarray(staged.offset)));
     }
-  };
-  // After a failure, the other lanes must finish their reads before the files are closed.
-  const outcomes = await Promise.allSettled(Array.from({ length: BANDS_IN_FLIGHT }, lane));
-  for (const outcome of outcomes) if (outcome.status === "rejected") throw outcome.reason;
+    for (const [index, { staged }] of parts.entries()) device.upload(staging, staged.offset, contents[index]);
+    pack(device, band, parts);
+    done += sizes[at];
+    if (done < total && done - reported < total / PROGRESS_REPORTS) return;
+    reported = done;
+    onProgress(done / total);
+  });
   device.free(staging);
 }

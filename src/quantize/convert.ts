@@ -1,12 +1,12 @@
 /** Streams a checkpoint's tensors into a quantised one, a band at a time on every core. */
 
 import { statfs } from "node:fs/promises";
-import pLimit from "p-limit";
 import { Piscina } from "piscina";
 import { lengthOf, type Range } from "../checkpoint/range.js";
 import { elementCount, STORED_BYTES, type StoredTensor } from "../checkpoint/stored-tensor.js";
 import { CheckpointWriter, type PlannedTensor } from "../checkpoint/writer.js";
 import { UserError } from "../errors.js";
+import { inLanes } from "../lanes.js";
 import { formatBytes } from "../progress.js";
 import { TILES } from "../quant/scales.js";
 import type { Calibration } from "./calibrate.js";
@@ -37,9 +37,17 @@ function cut(length: number, step: number): Range[] {
 }
 
 /** Bands start on the edges of every format's tiles. */
-function bandsOf({ rows, columns, transposed }: Module): Range[] {
+function* bands(modules: readonly Module[]): Generator<[Module, Range]> {
   const edge = TILES.block.rows;
-  return cut(rows, transposed ? rows : edge * Math.max(1, Math.floor(BAND_WEIGHTS / (edge * columns))));
+  for (const module of modules) {
+    const { rows, columns, transposed } = module;
+    const height = transposed ? rows : edge * Math.max(1, Math.floor(BAND_WEIGHTS / (edge * columns)));
+    for (const band of cut(rows, height)) yield [module, band];
+  }
+}
+
+function* copies(tensors: readonly StoredTensor<string>[]): Generator<[StoredTensor<string>, Range]> {
+  for (const tensor of tensors) for (const part of cut(tensor.bytes ?? 0, COPY_BYTES)) yield [tensor, part];
 }
 
 function bytesOf({ dtype, shape }: Omit<BandedTensor, "name">): number {
@@ -77,7 +85,9 @@ class Converter {
 
   async writeTo(folder: string): Promise<number> {
     const { job, target, writer } = this;
-    if (target.needsLargest) await this.runAll(job.groups.flatMap((group) => this.measuring(group)));
+    const lanes = job.threads + 1;
+    if (target.needsLargest) await inLanes(bands(this.modules), lanes, ([module, rows]) => this.measure(module, rows));
+    for (const group of job.groups) this.shareLargest(group);
     const constants = this.constants();
     const planned: PlannedTensor[] = [
       ...job.copied.map((tensor) => ({ ...tensor, bytes: tensor.bytes ?? 0 })),
@@ -98,34 +108,17 @@ class Converter {
     // Some loaders expect a module's tensors in one file.
     await writer.create(
       folder,
-      planned.toSorted((a, b) => a.name.localeCompare(b.name, "en", { numeric: true })),
+      planned.sort((a, b) => (a.name < b.name ? -1 : 1)),
     );
-    await this.runAll([
-      ...constants.map(
-        ([name, value]) =>
-          () =>
-            writer.write(name, 0, Float32Array.of(value)),
-      ),
-      ...job.copied.flatMap((tensor) =>
-        cut(tensor.bytes ?? 0, COPY_BYTES).map((part) => () => this.copy(tensor, part)),
-      ),
-      ...this.modules.flatMap((module) => bandsOf(module).map((rows) => () => this.round(module, rows))),
-    ]);
+    await inLanes(constants, lanes, ([name, value]) => writer.write(name, 0, Float32Array.of(value)));
+    await inLanes(copies(job.copied), lanes, ([tensor, part]) => this.copy(tensor, part));
+    await inLanes(bands(this.modules), lanes, ([module, rows]) => this.round(module, rows));
     await writer.flush();
     return bytes;
   }
 
   async close(): Promise<void> {
     await Promise.all([this.writer.close(), this.pool.destroy()]);
-  }
-
-  /** After a failure no more tasks start, and those that are running end before their files are closed. */
-  private async runAll(tasks: readonly (() => Promise<void>)[]): Promise<void> {
-    const stop = new AbortController();
-    await pLimit(this.job.threads + 1).map(tasks, async (task) => {
-      if (!stop.signal.aborted) await task().catch((error) => stop.abort(error));
-    });
-    stop.signal.throwIfAborted();
   }
 
   private async read({ source, position }: StoredTensor<string>, part: Range): Promise<Uint8Array> {
@@ -145,13 +138,15 @@ class Converter {
     return this.pool.run(task, { name, transferList: [task.bytes.buffer as ArrayBuffer] });
   }
 
-  private measuring(group: readonly Module[]): (() => Promise<void>)[] {
-    const measure = async (module: Module, rows: Range): Promise<void> => {
-      const largest = await this.onThread<number>("measure", await this.readBand(module, rows));
-      if (!Number.isFinite(largest)) throw notFinite(module);
-      for (const member of group) this.largest.set(member, Math.max(this.largest.get(member) ?? 0, largest));
-    };
-    return group.flatMap((module) => bandsOf(module).map((rows) => () => measure(module, rows)));
+  private async measure(module: Module, rows: Range): Promise<void> {
+    const largest = await this.onThread<number>("measure", await this.readBand(module, rows));
+    if (!Number.isFinite(largest)) throw notFinite(module);
+    this.largest.set(module, Math.max(this.largest.get(module) ?? 0, largest));
+  }
+
+  private shareLargest(group: readonly Module[]): void {
+    const largest = Math.max(...group.map((module) => this.largest.get(module) ?? 0));
+    for (const module of group) this.largest.set(module, largest);
   }
 
   private constants(): [name: string, value: number][] {

@@ -105,7 +105,7 @@ async function fill(
 ): Promise<WrittenModel & { evaluation?: TextJob }> {
   const from = await findFolder(input, options);
   const source = await readUnquantized(from);
-  return withShard(source, async (shard) => {
+  const result = await withShard(source, async (shard) => {
     const calibrating = await readTextJob(options.calibration, source, options);
     const evaluation = await readTextJob(options.eval, source, options);
     if (evaluation) await reportPerplexity("before", source, evaluation);
@@ -117,8 +117,10 @@ async function fill(
     const written = await withProgress("Quantising", (onProgress) =>
       writeModel(shard, from, to, { ...job, onProgress }),
     );
-    return withShard(await readSource(to), async () => ({ ...written, evaluation }));
+    return { ...written, evaluation };
   });
+  await withShard(await readSource(to), async () => {});
+  return result;
 }
 
 export async function quantize(input: string, output: string, options: QuantizeOptions): Promise<void> {
