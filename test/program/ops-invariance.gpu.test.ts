@@ -15,6 +15,10 @@ const LINEARS: LinearCase[] = [
   { ...SHAPE, weights: "row", quantize: "static", gated: true, activation: "silu", gain: 0.7 },
   { ...SHAPE, weights: "block", quantize: "token", output: "f32" },
   { ...SHAPE, weights: "block", norm: "rms", activation: "gelu", output: "f32" },
+  { ...SHAPE, weights: "vector", quantize: "vector", output: "f32" },
+  { ...SHAPE, weights: "sparse", quantize: "token", output: "f32" },
+  { ...SHAPE, weights: "fp4", quantize: "token", output: "f32" },
+  { ...SHAPE, weights: "fp4", output: "f32" },
   { ...SHAPE, weights: "bf16", norm: "layer", bias: true, activation: "geluTanh", output: "f32" },
 ];
 

@@ -15,7 +15,8 @@ constexpr int kRoundKeys = 2 * kBatchKeys;  // that share one step of the softma
 constexpr int kMostSlots = 8;
 
 // As many as a block's registers hold the sums of.
-OCTAVO_SHARED constexpr int mostQueriesOf(int headSize) { return headSize > 128 ? 16 : 32; }
+constexpr int kMostQueries = 4 * kTileQueries;
+OCTAVO_SHARED constexpr int mostQueriesOf(int headSize) { return headSize > 128 ? kMostQueries / 2 : kMostQueries; }
 
 // Divides by a multiplication, while the dividend times the divisor is below 2^31.
 struct Divisor {
@@ -126,7 +127,6 @@ struct Task {
   int rowsPerQuery_;  // in fixed point
 };
 
-constexpr int kMostQueries = mostQueriesOf(0);
 constexpr int kNoRow = -1;
 
 struct Control {
