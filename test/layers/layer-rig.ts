@@ -16,7 +16,7 @@ import { rowOf } from "../program/ops/numbers.js";
 import { TEST_FORMATS, type TestFormat } from "../support/checkpoint-formats.js";
 import { testPlan } from "../support/listing-device.js";
 
-export type DeviceChoice = Pick<DeviceOptions, "kind" | "kernels">;
+export type DeviceChoice = Pick<DeviceOptions, "kind" | "kernels" | "deterministic">;
 
 export interface LayerRun {
   checkpoint: Checkpoint;

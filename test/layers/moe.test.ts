@@ -1,10 +1,11 @@
 import { expect, test } from "vitest";
 import { Config } from "../../src/checkpoint/config.js";
 import { readRouting } from "../../src/layers/routing.js";
-import { testMoeLayers } from "./moe.js";
+import { testMoeInvariance, testMoeLayers } from "./moe.js";
 import { testRaggedBlocks } from "./ragged-blocks.js";
 
 testMoeLayers({ kind: "cpu" }, "f32", { 1: 1e-5, 12: 1e-5 });
+testMoeInvariance({ kind: "cpu" });
 testRaggedBlocks({ kind: "cpu" }, [1, 7]);
 
 test.each([

@@ -1,18 +1,21 @@
 import { join } from "node:path";
 import { expect, test } from "vitest";
+import { DummyCheckpoint } from "../../src/checkpoint/dummy.js";
 import { openCheckpoint } from "../../src/checkpoint/folder.js";
 import { Moe, type MoeSpec } from "../../src/layers/moe.js";
 import { rmsNorm } from "../../src/layers/norm.js";
+import type { Shard } from "../../src/layers/shard.js";
 import { quantizeTiles, TEST_FORMATS, type TestFormat } from "../support/checkpoint-formats.js";
 import { seededRandom } from "../support/checkpoints.js";
 import { referenceRouting, sigmoid } from "../support/reference-routing.js";
 import { scratchFolders } from "../support/scratch-folders.js";
 import { roundTo, type TestTensor, writeSafetensors } from "../support/stored-tensors.js";
-import { type DeviceChoice, runLayer, sumOfRanks } from "./layer-rig.js";
+import { type DeviceChoice, type LayerRun, runLayer, sumOfRanks } from "./layer-rig.js";
 
 interface MoeCase extends Partial<Omit<MoeSpec, "name" | "norm">> {
   format: TestFormat;
   sharedFormat?: TestFormat;
+  downFormat?: TestFormat;
   naming?: "numbered" | "stacked";
   quantize?: boolean;
 }
@@ -47,6 +50,9 @@ const CASES: Record<string, MoeCase> = {
   },
   "a width that is no multiple of 8": { format: "channel", width: 43 },
   "a gated shared expert that is not quantised": { format: "static", sharedFormat: "bf16", shared: GATED_SHARED },
+  "down projections that are not quantised": { format: "block", downFormat: "bf16" },
+  "FP4 weights": { format: "nvfp4", shared: PLAIN_SHARED },
+  "2:4 sparse weights": { format: "sparse", width: 192 },
   "tensors named w1, w3 and w2": { format: "tensor", ...GROUPED, naming: "numbered", shared: PLAIN_SHARED },
   "stacked tensors": { format: "bf16", naming: "stacked", shared: GATED_SHARED },
   "stacked tensors quantised at load": { format: "bf16", naming: "stacked", quantize: true, shared: GATED_SHARED },
@@ -79,7 +85,7 @@ function drawLayer(spec: MoeCase & Pick<MoeSpec, keyof typeof DEFAULTS>) {
   };
   const expert = (name: string, width: number, format: TestFormat, parts = ["gate_proj", "up_proj", "down_proj"]) => {
     const [gate, up] = [0, 1].map((part) => linear(`moe.${name}.${parts[part]}`, width, hidden, format));
-    const down = linear(`moe.${name}.${parts[2]}`, hidden, width, format);
+    const down = linear(`moe.${name}.${parts[2]}`, hidden, width, spec.downFormat ?? format);
     return (x: Float64Array) => {
       const ups = times(up, x);
       return times(
@@ -122,6 +128,11 @@ function drawLayer(spec: MoeCase & Pick<MoeSpec, keyof typeof DEFAULTS>) {
 /** Small beside what the experts add, and exact in bf16. */
 const inputAt = (row: number, column: number) => ((((row + 3) * (column + 7) ** 2) % 61) - 30) / 256;
 
+function buildLayer(shard: Shard, spec: Omit<MoeSpec, "name" | "norm">): ReturnType<LayerRun["build"]> {
+  const layer = new Moe(shard, { ...spec, name: "moe", norm: rmsNorm(shard, "norm", spec.hidden, EPSILON) });
+  return [spec.hidden, (recorder, input) => layer.forward(recorder, input, 1)];
+}
+
 function relativeError(got: Float32Array, want: Float64Array) {
   return Math.hypot(...want.map((value, i) => got[i] - value)) / Math.hypot(...want);
 }
@@ -147,10 +158,7 @@ export function testMoeLayers(device: DeviceChoice, dtype: "f32" | "bf16", toler
         plan: { dtype, expertParallel, quantize: spec.quantize ?? false },
         rowCounts,
         inputAt,
-        build(shard) {
-          const layer = new Moe(shard, { ...spec, name: "moe", norm: rmsNorm(shard, "norm", spec.hidden, EPSILON) });
-          return [spec.hidden, (recorder, input) => layer.forward(recorder, input, 1)];
-        },
+        build: (shard) => buildLayer(shard, spec),
       });
       for (const rows of steps) {
         const errors = rows.map((parts, row) => relativeError(sumOfRanks(parts, spec.hidden), expected[row]));
@@ -160,5 +168,21 @@ export function testMoeLayers(device: DeviceChoice, dtype: "f32" | "bf16", toler
     }
     checkpoint.refuseUnused([]);
     checkpoint.close();
+  });
+}
+
+export function testMoeInvariance(device: DeviceChoice) {
+  test.each(["bf16", "block"] as const)("experts in %s give a row the same bits in any step", async (format) => {
+    const spec = { ...DEFAULTS, ...GROUPED, hidden: 384, shared: GATED_SHARED };
+    const [alone, ...others] = await runLayer(device, {
+      checkpoint: new DummyCheckpoint(),
+      format,
+      ranks: 1,
+      rowCounts: [1, 5, 12, 90, 400],
+      inputAt,
+      build: (shard) => buildLayer(shard, spec),
+    });
+    expect(alone[0][0].every(Number.isFinite)).toBe(true);
+    for (const rows of others) expect(rows[0], `${rows.length} rows`).toEqual(alone[0]);
   });
 }

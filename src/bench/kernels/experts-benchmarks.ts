@@ -12,9 +12,9 @@ const LAYERS: Record<DeviceOptions["kind"], [Layer, rowCounts: number[]][]> = {
     // Qwen3-30B-A3B and Qwen3-Next.
     [{ experts: 128, chosen: 8, hidden: 2048, width: 768 }, [1, 4, 16, 64, 256, 1024, 4096]],
     [{ experts: 512, chosen: 10, hidden: 2048, width: 512 }, [1, 256, 4096]],
-    // DeepSeek-V3's experts, as DeepGEMM times them: 16 with 32 rows each, and 4 with 4,096.
+    // DeepSeek-V3's experts, as DeepGEMM times them: 16 with 32 rows each, and 8 with 4,096.
     [{ experts: 16, chosen: 8, hidden: 7168, width: 2048 }, [1, 64]],
-    [{ experts: 4, chosen: 4, hidden: 7168, width: 2048 }, [4096]],
+    [{ experts: 8, chosen: 8, hidden: 7168, width: 2048 }, [4096]],
   ],
   cpu: [[{ experts: 32, chosen: 8, hidden: 2048, width: 768 }, [1, 16, 512]]],
 };

@@ -1,6 +1,7 @@
 import { describe, expect } from "vitest";
 import { type ExpertsCase, expertsData, placeExperts } from "../../../src/bench/kernels/experts-case.js";
 import { decodeStep } from "../../../src/bench/kernels/step.js";
+import type { ExpertsOp } from "../../../src/program/ops.js";
 import { expectRows, readRows } from "./compare.js";
 import { expertsReference } from "./experts-reference.js";
 import { ROUTERS } from "./routers.js";
@@ -107,19 +108,22 @@ export function defineExpertsCases(define: DefineCase) {
       });
     }
 
-    for (const format of [FORMATS[0], { weights: "block", quantize: true } as const]) {
-      const spec: ExpertsCase = { rows: 400, ...LAYERS[1], ...format };
-      const name = `gives a row the same bits in any step of more than 8 rows: ${describeCase(spec)}`;
-      define(name, { fp8Activations: spec.quantize, direct: true }, (bed) => {
-        const op = placeExperts(bed, spec, expertsData(spec));
-        bed.run([op], decodeStep(spec.rows));
-        const together = readRows(bed, op.output);
-        for (const rows of [9, 70]) {
-          bed.write(op.output);
-          bed.run([op], decodeStep(rows));
-          expectRows(bed, op.output, rows, (row) => ({ values: together[row] }));
-        }
-      });
-    }
+    define("refuses operands that do not fit each other", { direct: true }, (bed) => {
+      const spec: ExpertsCase = { rows: 2, ...LAYERS[2], weights: "block" };
+      const op = placeExperts(bed, spec, expertsData(spec));
+      const routed = (changes: object) => ({ routing: { ...op.routing, ...changes } });
+      const faults: [Partial<ExpertsOp>, string][] = [
+        [{ routedCount: 11 }, "gateUp has 1664 rows, expected 1536"],
+        [{ firstExpert: 1 }, "12 experts from 1 are not among the routing's 12"],
+        [{ logits: { ...op.logits, columns: 8 } }, "logits is 2 x 8, expected 2 x 12"],
+        [{ down: { weight: op.down.weight } }, "scales go with"],
+        [{ output: op.input }, "output overlaps input"],
+        [routed({ chosen: 7 }), "a token must choose 1 to 6 experts"],
+        [routed({ groups: { count: 5, kept: 2, rankBy: "best" } }), "12 experts cannot form 5 groups"],
+      ];
+      for (const [changes, message] of faults) {
+        expect(() => bed.device.compile([{ ...op, ...changes }], { capture: false })).toThrow(message);
+      }
+    });
   });
 }
