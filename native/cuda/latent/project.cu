@@ -175,14 +175,10 @@ class Merger {
   float largest_ = kNoScore, total_ = 0;
 };
 
-__global__ void __launch_bounds__(kThreads, 2)
-    project(const __grid_constant__ Absorbed pass, int blockRows, int spreadBits) {
-  auto& shared = *reinterpret_cast<Shared*>(dynamicSharedMemory());
-  letNextKernelStart();
+__device__ void projectShare(const Absorbed& pass, Shared& shared, int share, int blockRows, int spreadBits) {
   const LatentAttentionOp& op = pass.op;
-  const int head = blockIdx.x / kBlocksPerHead % op.heads, firstValue = blockIdx.x % kBlocksPerHead * kValues;
-  const int firstRow = pass.firstRow + blockIdx.x / kBlocksPerHead / op.heads * blockRows;
-  if (firstRow >= pass.endRow) return awaitEarlierKernels();
+  const int head = share / kBlocksPerHead % op.heads, firstValue = share % kBlocksPerHead * kValues;
+  const int firstRow = pass.firstRow + share / kBlocksPerHead / op.heads * blockRows;
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   Pairs weights[2 * kValueTiles][kRuns];
 #pragma unroll
@@ -230,19 +226,31 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
+__global__ void __launch_bounds__(kThreads, 2)
+    project(const __grid_constant__ Absorbed pass, int shares, int blockRows, int spreadBits) {
+  auto& shared = *reinterpret_cast<Shared*>(dynamicSharedMemory());
+  letNextKernelStart();
+  for (int share = blockIdx.x; share < shares; share += gridDim.x) {
+    projectShare(pass, shared, share, blockRows, spreadBits);
+    __syncthreads();
+  }
+  awaitEarlierKernels();
+}
+
 }  // namespace
 
 AbsorbedLaunch compileProjection(Context& context) {
   return [&context, kernel = context.load(project)](const Absorbed& pass) {
     const int rows = pass.endRow - pass.firstRow, blocksPerGroup = pass.op.heads * kBlocksPerHead;
-    const bool small = rows <= kSmallStepRows && blocksPerGroup <= context.multiprocessors && context.hopper;
+    const bool small = rows <= kSmallStepRows && context.hopper;
     const int groups = std::max(1, (small ? 1 : 2) * context.multiprocessors / blocksPerGroup);
     int spread = kColumns;
     while (spread > 1 && rows * spread > groups * kColumns) spread /= 2;
     const int blockRows = std::min(kMostBlockRows, roundUp(ceilDivide(rows, groups), kColumns / spread));
-    Grid grid{dim3(blocksPerGroup * ceilDivide(rows, blockRows)), kThreads, sizeof(Shared)};
+    const int shares = blocksPerGroup * ceilDivide(rows, blockRows);
+    Grid grid{dim3(shares), kThreads, sizeof(Shared)};
     if (small) grid = {dim3(context.multiprocessors), kThreads, kOverHalfSharedBytes};
-    context.launch(kernel, grid, pass, blockRows, std::countr_zero(unsigned(spread)));
+    context.launch(kernel, grid, pass, shares, blockRows, std::countr_zero(unsigned(spread)));
   };
 }
 
