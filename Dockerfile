@@ -40,6 +40,10 @@ COPY --from=build-cpu /opt/octavo /opt/octavo
 
 # The CUDA runtime is linked into the addon, and the container runtime mounts the driver. NCCL is all that is left.
 FROM runtime AS cuda
+# Without these, NCCL reaches other nodes through TCP even where there is InfiniBand or RoCE.
+USER root
+RUN apt-get update && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers && rm -r /var/lib/apt/lists
+USER 10001
 ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     NVIDIA_REQUIRE_CUDA="cuda>=13.0" \

@@ -60,11 +60,31 @@ class Library {
   }
 };
 
+// A rank's communicators, which end together: an abort waits for the card, where another one's kernel may be waiting
+// for a lost rank. It also ends the communicator's own waiting kernels.
+struct Handles {
+  PerGroup<ncclComm_t> all{};
+
+  void abort(const Library& library) {
+    int card = 0;
+    cudaGetDevice(&card);
+    const auto abortOne = [&](ncclComm_t handle) {
+      cudaSetDevice(card);
+      library.ncclCommAbort(handle);
+    };
+    std::vector<std::jthread> aborts;
+    for (ncclComm_t& handle : all) {
+      if (handle) aborts.emplace_back(abortOne, std::exchange(handle, nullptr));
+    }
+  }
+};
+
 // Non-blocking, so that no call can outlast an abort.
 class Communicator final : public NcclGroup {
  public:
-  Communicator(const Library& library, const DeviceOptions& options) : library_(library), options_(options) {}
-  ~Communicator() override { abort(); }
+  Communicator(const Library& library, const DeviceOptions& options, std::shared_ptr<Handles> handles, size_t index)
+      : library_(library), options_(options), handles_(std::move(handles)), communicator_(handles_->all[index]) {}
+  ~Communicator() override { handles_->abort(library_); }
 
   void join(ncclUniqueId id, int size, int rank) {
     size_ = size;
@@ -100,13 +120,8 @@ class Communicator final : public NcclGroup {
     return communicator_;
   }
 
-  // Also ends any of its kernels that still wait for another rank.
-  void abort() {
-    if (communicator_) library_.ncclCommAbort(std::exchange(communicator_, nullptr));
-  }
-
   ncclResult_t poll(const char* doing) {
-    if (options_.aborted()) abort();
+    if (options_.aborted()) handles_->abort(library_);
     ncclResult_t state;
     library_.check(library_.ncclCommGetAsyncError(live(), &state), doing);
     library_.check(state, doing);
@@ -123,7 +138,8 @@ class Communicator final : public NcclGroup {
 
   const Library library_;
   const DeviceOptions options_;
-  ncclComm_t communicator_ = nullptr;
+  const std::shared_ptr<Handles> handles_;
+  ncclComm_t& communicator_;
   int size_ = 0;
 };
 
@@ -133,7 +149,7 @@ void claimHost(const Library& library, const DeviceOptions& options) {
   static std::mutex environment;
   const std::lock_guard lock(environment);
   setenv("NCCL_HOSTID", options.ncclHostId.c_str(), 1);
-  Communicator(library, options).join(library.createId(), 1, 0);
+  Communicator(library, options, std::make_shared<Handles>(), 0).join(library.createId(), 1, 0);
 }
 
 }  // namespace
@@ -148,13 +164,14 @@ PerGroup<std::unique_ptr<NcclGroup>> joinNccl(const DeviceOptions& options) {
   if (std::ranges::all_of(options.groups, [](const Group& group) { return group.size == 1; })) return joined;
   const Library library(options.ncclLibrary);
   if (!options.ncclHostId.empty()) claimHost(library, options);
+  const auto handles = std::make_shared<Handles>();
   for (size_t index = 0; index < joined.size(); ++index) {
     const Group& group = options.groups[index];
     if (group.size == 1) continue;
     ncclUniqueId id;
     if (group.ncclId.size() != sizeof(id)) throw std::invalid_argument("a CUDA group needs an id from createNcclId");
     std::memcpy(&id, group.ncclId.data(), sizeof(id));
-    auto communicator = std::make_unique<Communicator>(library, options);
+    auto communicator = std::make_unique<Communicator>(library, options, handles, index);
     communicator->join(id, group.size, group.rank);
     joined[index] = std::move(communicator);
   }

@@ -2,6 +2,7 @@ import { existsSync } from "node:fs";
 import { Command, InvalidArgumentError, Option } from "commander";
 import type { JsonObject } from "../checkpoint/json.js";
 import { DEFAULT_MAX_QUEUED_REQUESTS } from "../http/limits.js";
+import { MAX_TOP_LOGPROBS } from "../program/step-layout.js";
 import { METHOD_NAMES } from "../quant/method-names.js";
 import { REASONING_PARSERS, type ReasoningParserName } from "../text/reply/reasoning.js";
 import { TOOL_PARSER_NAMES, type ToolParserName } from "../text/tools/formats.js";
@@ -18,6 +19,8 @@ export interface ServeFlags extends EngineFlags {
   hfOverrides?: JsonObject;
   chatTemplate?: string;
   defaultChatTemplateKwargs?: JsonObject;
+  generationConfig: string;
+  overrideGenerationConfig?: JsonObject;
   toolCallParser?: ToolParserName;
   reasoningParser?: ReasoningParserName;
 
@@ -29,6 +32,7 @@ export interface ServeFlags extends EngineFlags {
   sslKeyfile?: string;
   sslCertfile?: string;
   maxNumQueuedReqs: number;
+  maxLogprobs: number;
   shutdownTimeout: number;
 
   /** The flags of vLLM's that were given and have no effect. */
@@ -124,6 +128,13 @@ function addModelFlags(command: Command): void {
     )
     .option("--chat-template <template>", "a Jinja file or the template itself")
     .option("--default-chat-template-kwargs <json>", "variables for the chat template", mergedJson)
+    .option(
+      "--generation-config <source>",
+      "sampling defaults: auto takes the model's, vllm none, or name a folder",
+      (source) => (["auto", "vllm"].includes(source) ? source : existingFile(source)),
+      "auto",
+    )
+    .option("--override-generation-config <json>", 'defaults over those, such as {"temperature":0.6}', mergedJson)
     .addOption(new Option("--tool-call-parser <name>", "(default: from the chat template)").choices(TOOL_PARSER_NAMES))
     .addOption(
       new Option("--reasoning-parser <name>", "(default: from the chat template)").choices(
@@ -147,6 +158,12 @@ function addServerFlags(command: Command): void {
       "sequences that may wait; more get a 503",
       integerFrom(0),
       DEFAULT_MAX_QUEUED_REQUESTS,
+    )
+    .option(
+      "--max-logprobs <count>",
+      "the most alternatives that a request may ask for",
+      integerFrom(0, MAX_TOP_LOGPROBS),
+      MAX_TOP_LOGPROBS,
     )
     .option(
       "--shutdown-timeout <seconds>",

@@ -58,8 +58,7 @@ function engineOptions(flags: ServeFlags, logger: Logger): EngineOptions {
 
 async function loadText({ source }: Model, flags: ServeFlags): Promise<TextModel> {
   const { loadTextModel } = await import("../text/text-model.js");
-  const { chatTemplate, toolCallParser, reasoningParser } = flags;
-  return loadTextModel({ folder: source.folder, config: source.config, chatTemplate, toolCallParser, reasoningParser });
+  return loadTextModel({ ...flags, folder: source.folder, config: source.config });
 }
 
 /** This thread loads the HTTP code while CUDA initialises, and the tokenizer while the ranks load the weights. */
@@ -91,6 +90,7 @@ async function start(
     apiKeys: flags.apiKey,
     allowedOrigins: flags.allowedOrigins,
     maxQueuedRequests: flags.maxNumQueuedReqs,
+    maxLogprobs: flags.maxLogprobs,
     tls: keyFile && certFile ? { keyFile, certFile } : undefined,
     defaultTemplateVariables: flags.defaultChatTemplateKwargs,
   });

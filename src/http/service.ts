@@ -16,6 +16,8 @@ export interface ServedModel {
   version: string;
   /** Chat template variables that a request's own override. */
   defaultTemplateVariables?: object;
+  /** How many alternatives a request may ask for, if fewer than the sampler can give. */
+  maxLogprobs?: number;
 }
 
 export interface Service extends ServedModel {

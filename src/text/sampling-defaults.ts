@@ -12,23 +12,21 @@ export const SAMPLING_RANGES = {
 
 export type SamplingDefaults = Record<keyof typeof SAMPLING_RANGES, number> & { max_new_tokens?: number };
 
-const RANGES: Record<keyof SamplingDefaults, { type: string; minimum: number; maximum?: number }> = {
+export const DEFAULT_RANGES: Record<keyof SamplingDefaults, { type: string; minimum: number; maximum?: number }> = {
   ...SAMPLING_RANGES,
   max_new_tokens: { type: "integer", minimum: 1 },
 };
 
 /** As in vLLM, `do_sample` is not read, and a setting that the file leaves out is neutral. */
-export function readSamplingDefaults(generationConfig: Record<string, unknown>): SamplingDefaults {
+export function readSamplingDefaults(generationConfig: Record<string, unknown>, source: string): SamplingDefaults {
   const defaults: SamplingDefaults = { temperature: 1, top_p: 1, top_k: 0, min_p: 0, repetition_penalty: 1 };
-  for (const name of Object.keys(RANGES) as (keyof SamplingDefaults)[]) {
+  for (const name of Object.keys(DEFAULT_RANGES) as (keyof SamplingDefaults)[]) {
     const value = generationConfig[name];
     if (value === undefined || value === null) continue;
-    const { type, minimum, maximum = Number.MAX_SAFE_INTEGER } = RANGES[name];
+    const { type, minimum, maximum = Number.MAX_SAFE_INTEGER } = DEFAULT_RANGES[name];
     const inRange = typeof value === "number" && value >= minimum && value <= maximum;
     if (!inRange || (type === "integer" && !Number.isInteger(value))) {
-      throw new UserError(
-        `generation_config.json: ${name} is ${inspect(value)}, not a valid ${type} from ${minimum} to ${maximum}`,
-      );
+      throw new UserError(`${source}: ${name} is ${inspect(value)}, not a valid ${type} from ${minimum} to ${maximum}`);
     }
     defaults[name] = value;
   }

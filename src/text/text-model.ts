@@ -4,18 +4,23 @@ import { join } from "node:path";
 import { type JsonObject, readOptionalJson } from "../checkpoint/json.js";
 import { UserError } from "../errors.js";
 import {
+  GENERATION_FILE,
+  type GenerationConfig,
+  type GenerationOptions,
+  readGenerationConfig,
+} from "./generation-config.js";
+import {
   detectReasoningFormat,
   REASONING_PARSERS,
   type ReasoningFormat,
   type ReasoningParserName,
 } from "./reply/reasoning.js";
-import { readSamplingDefaults, type SamplingDefaults } from "./sampling-defaults.js";
 import { ChatTemplate } from "./template/chat-template.js";
 import { Tokenizer } from "./tokenizer.js";
 import { detectToolParser, type ToolParserName, toolFormatNamed } from "./tools/formats.js";
 import { Vocabulary } from "./vocabulary.js";
 
-export interface TextModelOptions {
+export interface TextModelOptions extends GenerationOptions {
   /** Absent for a catalogue model with dummy weights. */
   folder?: string;
   /** The parsed config.json. */
@@ -28,7 +33,7 @@ export interface TextModelOptions {
 }
 
 /** Everything that a checkpoint says about text. */
-export interface TextModel {
+export interface TextModel extends Pick<GenerationConfig, "samplingDefaults" | "mostReplyTokens"> {
   /** Without one, only token-id prompts work, and each token reads as its id. */
   tokenizer?: Tokenizer;
   vocabulary: Vocabulary;
@@ -39,7 +44,6 @@ export interface TextModel {
   toolTemplate?: ChatTemplate;
   reasoningFormat?: ReasoningFormat;
   endTokens: readonly number[];
-  samplingDefaults: SamplingDefaults;
   /** Things that the operator should see in the log. */
   notes: readonly string[];
 }
@@ -48,18 +52,20 @@ export async function loadTextModel(options: TextModelOptions): Promise<TextMode
   const { folder, config } = options;
   const read = async (name: string): Promise<JsonObject | undefined> =>
     folder === undefined ? undefined : readOptionalJson(join(folder, name));
-  const generationConfig = (await read("generation_config.json")) ?? {};
-  const samplingDefaults = readSamplingDefaults(generationConfig);
+  const { file, notes: generationNotes, ...generation } = await readGenerationConfig(options, folder);
   const endTokens = [
-    ...readEndTokens(generationConfig, "generation_config.json"),
+    ...readEndTokens(file, GENERATION_FILE),
     ...readEndTokens(config, "config.json"),
     ...readEndTokens((config.text_config ?? {}) as JsonObject, "config.json"),
   ];
   const definition = await read("tokenizer.json");
   if (folder === undefined || definition === undefined) {
     const vocabulary = new Vocabulary((token) => ({ bytes: Buffer.from(` ${token}`), special: false }), false);
-    const notes = ["There is no tokenizer.json: prompts must be token ids, and replies spell out ids"];
-    return { vocabulary, endTokens: [...new Set(endTokens)], samplingDefaults, notes };
+    const notes = [
+      ...generationNotes,
+      "There is no tokenizer.json: prompts must be token ids, and replies spell out ids",
+    ];
+    return { vocabulary, endTokens: [...new Set(endTokens)], ...generation, notes };
   }
 
   const tokenizer = explainFailure("tokenizer.json", () => new Tokenizer(definition));
@@ -69,13 +75,15 @@ export async function loadTextModel(options: TextModelOptions): Promise<TextMode
   if (tokenizerEnd !== undefined) endTokens.push(tokenizerEnd);
 
   const sources = await findTemplates(folder, tokenizerConfig.chat_template, options.chatTemplate);
+  const templates = compileTemplates(sources, tokenizer, specialTokens, options);
   return {
     tokenizer,
     vocabulary: tokenizer.vocabulary,
     specialTokens,
     endTokens: [...new Set(endTokens)],
-    samplingDefaults,
-    ...compileTemplates(sources, tokenizer, specialTokens, options),
+    ...generation,
+    ...templates,
+    notes: [...generationNotes, ...templates.notes],
   };
 }
 

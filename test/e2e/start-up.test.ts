@@ -34,6 +34,14 @@ test("an unsupported model is refused before its weights are downloaded", async 
   expect(hub.transfers().map(({ url }) => url.split("/").at(-1))).toEqual(["config.json"]);
 });
 
+test("the operator's limits on replies and logprobs hold", async () => {
+  const server = await serve(folder, ["--override-generation-config.max_new_tokens", "5", "--max-logprobs", "2"]);
+  const reply = await server.client.completions.create(greedy(promptOf(3), 99_999, { logprobs: 2 }));
+  expect([reply.usage?.completion_tokens, reply.choices[0].finish_reason]).toEqual([5, "length"]);
+  const refused = server.client.completions.create(greedy(promptOf(3), 1, { prompt_logprobs: 3 }));
+  await expect(refused).rejects.toThrow(/400 .*prompt_logprobs.*--max-logprobs/);
+});
+
 test("a port in use is refused before the model is read", async () => {
   const server = await serve(folder);
   await expectRefusal(["/absent", "--port", new URL(server.url).port], /EADDRINUSE.*Pick another --port/);

@@ -1,13 +1,18 @@
+import { writeFileSync } from "node:fs";
+import { join } from "node:path";
 import { describe, expect, test } from "vitest";
 import { UserError } from "../../src/errors.js";
 import type { ChatMessage, Conversation } from "../../src/text/conversation.js";
 import { loadTextModel, type TextModel } from "../../src/text/text-model.js";
 import { tokenizerFiles } from "../support/checkpoint-tokenizer.js";
+import { scratchFolders } from "../support/scratch-folders.js";
 import { END_OF_TEXT, finish, loadFiles, TURN_END } from "./folders.js";
 
 const HELLO: ChatMessage[] = [{ role: "user", content: "hi" }];
 const render = (model: TextModel, messages = HELLO, ending: Conversation["ending"] = "new-turn") =>
   model.chatTemplate && finish(model.chatTemplate.render({ messages, ending, variables: {} }));
+
+const scratchFolder = scratchFolders();
 
 test("end tokens are the union of all three files", async () => {
   const config = { eos_token_id: END_OF_TEXT, text_config: { eos_token_id: 9 } };
@@ -20,6 +25,22 @@ test("generation_config.json overrides the neutral defaults", async () => {
     "generation_config.json": '\ufeff{"temperature": 0.6,\r\n"top_k": 20, "top_p": null}',
   });
   expect(model.samplingDefaults).toEqual({ temperature: 0.6, top_k: 20, top_p: 1, min_p: 0, repetition_penalty: 1 });
+});
+
+test("the operator can drop, replace or override the model's defaults, but its end tokens stay", async () => {
+  const files = { "generation_config.json": { temperature: 0.6, top_k: 20, max_new_tokens: 9, eos_token_id: 7 } };
+  const dropped = await loadFiles(files, { generationConfig: "vllm", overrideGenerationConfig: { top_k: 3, typo: 1 } });
+  expect(dropped).toMatchObject({ samplingDefaults: { temperature: 1, top_k: 3 }, mostReplyTokens: Infinity });
+  expect(dropped.endTokens).toContain(7);
+  expect(dropped.notes).toContain("typo in --override-generation-config has no effect");
+  expect((await loadFiles(files)).mostReplyTokens).toBe(Infinity);
+
+  const generationConfig = scratchFolder();
+  writeFileSync(join(generationConfig, "generation_config.json"), '{"top_p": 0.5, "max_new_tokens": 4}');
+  const replaced = await loadFiles(files, { generationConfig });
+  expect(replaced).toMatchObject({ samplingDefaults: { temperature: 1, top_p: 0.5 }, mostReplyTokens: 4 });
+  const bad = loadFiles(files, { overrideGenerationConfig: { top_p: 7 } });
+  await expect(bad).rejects.toThrow("--override-generation-config: top_p is 7");
 });
 
 test("without a tokenizer every token still has text", async () => {

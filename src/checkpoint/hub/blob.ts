@@ -6,7 +6,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import type { Response } from "undici";
 import { UserError } from "../../errors.js";
 import { fileSize } from "./cache.js";
-import type { RemoteFile } from "./client.js";
+import { RateLimitError, type RemoteFile } from "./client.js";
 
 export interface BlobTransfer {
   file: RemoteFile;
@@ -14,6 +14,8 @@ export interface BlobTransfer {
   path: string;
   open(offset: number): Promise<Response>;
   onProgress(bytes: number): void;
+  /** The hub has asked for a wait. */
+  onPause(seconds: number): void;
   signal: AbortSignal;
 }
 
@@ -66,7 +68,9 @@ async function complete(transfer: BlobTransfer, partial: string): Promise<void> 
       size = await fileSize(partial);
       if ((size ?? 0) > offset) failures = 0;
       if (!mayPass(error) || failures === RETRY_DELAYS_MS.length) throw error;
-      await sleep(RETRY_DELAYS_MS[failures++], undefined, { signal: transfer.signal });
+      const askedMs = error instanceof RateLimitError ? 1000 * error.seconds : 0;
+      if (askedMs > 0) transfer.onPause(askedMs / 1000);
+      await sleep(Math.max(askedMs, RETRY_DELAYS_MS[failures++]), undefined, { signal: transfer.signal });
     }
   }
 }

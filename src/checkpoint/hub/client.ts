@@ -16,6 +16,23 @@ export interface Listing {
   files: Map<string, RemoteFile>;
 }
 
+/** The hub counts requests in windows of this length. */
+const RATE_WINDOW_SECONDS = 300;
+
+export class RateLimitError extends Error {
+  /** Until the window ends: the hub says so as `t` in `RateLimit`, and mirrors in `Retry-After`. */
+  readonly seconds: number;
+
+  constructor(headers: Response["headers"]) {
+    const given = /\bt=(\d+)/.exec(headers.get("ratelimit") ?? "")?.[1] ?? headers.get("retry-after");
+    const seconds = Math.min(Number(given) || 0, RATE_WINDOW_SECONDS);
+    super(
+      `HTTP 429: too many requests. Wait ${seconds ? `${seconds} s` : "a few minutes"}, or set HF_TOKEN for a higher limit`,
+    );
+    this.seconds = seconds;
+  }
+}
+
 /** One repository on the hub. A refusal is a UserError; any other error may pass if the request is repeated. */
 export class HubClient {
   private readonly dispatcher: EnvHttpProxyAgent;
@@ -88,7 +105,8 @@ export class HubClient {
           `Check the spelling; if the model is private, ${access}.`,
       );
     }
+    if (status === 429) return new RateLimitError(headers);
     const message = `${settings.endpoint} answered HTTP ${status} for ${repo}`;
-    return status >= 500 || status === 408 || status === 429 ? new Error(message) : new UserError(`${message}.`);
+    return status >= 500 || status === 408 ? new Error(message) : new UserError(`${message}.`);
   }
 }

@@ -27,7 +27,7 @@ const OPTIONAL_FILES = [
 ];
 
 async function downloadFile(
-  { client, cache, listing: { commit } }: SnapshotJob,
+  { client, cache, listing: { commit }, logger }: SnapshotJob,
   file: RemoteFile,
   onProgress: (bytes: number) => void,
   signal: AbortSignal,
@@ -37,7 +37,9 @@ async function downloadFile(
     // Another commit may share the blob, or another process may have fetched it while this one waited.
     if ((await fileSize(path)) === file.size) return;
     const open = (offset: number) => client.open(commit, file.name, offset, signal);
-    await downloadBlob({ file, path, open, onProgress, signal });
+    const onPause = (seconds: number): void =>
+      logger.info(`The hub's rate limit holds up ${file.name} for ${seconds} s`);
+    await downloadBlob({ file, path, open, onProgress, onPause, signal });
   };
   await withFileLock(cache.lockPath(file.hash), fill, signal);
   await cache.link(commit, file.name, file.hash);

@@ -11,6 +11,14 @@ import type { Prompt, PromptOptions, PromptSource, Task } from "./task.js";
 
 /** One at a time, so that a large batch takes turns with other requests and stops when its client leaves. */
 export async function readPrompts(service: Service, task: Task, exchange: Exchange): Promise<Prompt[]> {
+  const { maxLogprobs = Infinity } = service;
+  for (const [field, count = 0] of [
+    ["logprobs", task.logprobs],
+    ["prompt_logprobs", task.promptLogprobs],
+  ] as const) {
+    if (count > maxLogprobs)
+      throw badField(field, `must not ask for more than ${maxLogprobs}, the server's --max-logprobs`);
+  }
   const prompts: Prompt[] = [];
   const pacer = new Pacer();
   let promptTokens = 0;
@@ -36,7 +44,8 @@ export async function readPrompts(service: Service, task: Task, exchange: Exchan
 async function readPrompt(service: Service, task: Task, source: PromptSource, exchange: Exchange): Promise<Prompt> {
   const { maxModelLength: context, vocabularySize } = service.engine.info;
   const { field, truncate } = task.promptOptions;
-  const reserved = task.maxTokens?.count ?? 1;
+  const { mostReplyTokens } = service.text;
+  const reserved = Math.min(task.maxTokens?.count ?? 1, mostReplyTokens);
   const tooLong = (promptTokens: number | string, blamed: string): ApiError =>
     new ApiError(
       400,
@@ -55,7 +64,8 @@ async function readPrompt(service: Service, task: Task, source: PromptSource, ex
 
   const room = context - tokens.length;
   if (room < reserved) throw tooLong(tokens.length, room > 0 && task.maxTokens ? task.maxTokens.field : field);
-  const maxTokens = task.maxTokens?.count ?? Math.min(room, Math.max(task.defaultMaxTokens, task.minTokens));
+  const wanted = task.maxTokens?.count ?? Math.min(room, Math.max(task.defaultMaxTokens, task.minTokens));
+  const maxTokens = Math.min(wanted, mostReplyTokens);
   if (task.minTokens > maxTokens) throw badField("min_tokens", `must not exceed the reply's ${maxTokens} tokens`);
   return { tokens, text: typeof source === "string" && tokens === whole ? source : undefined, maxTokens, reasoning };
 }

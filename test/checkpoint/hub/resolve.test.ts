@@ -158,6 +158,19 @@ describe("a broken transfer", () => {
     expectWholeWeights(await download());
   });
 
+  test("waits for as long as a rate limit asks", async () => {
+    onWeights((response) => response.writeHead(429, { ratelimit: '"resolvers";r=0;t=1' }).end(), 1);
+    const started = performance.now();
+    expectWholeWeights(await download());
+    expect(performance.now() - started).toBeGreaterThan(990);
+    expect(logger.info).toHaveBeenCalledWith(expect.stringContaining("holds up model.safetensors for 1 s"));
+  });
+
+  test("that is rate-limited before it starts says what to do", async () => {
+    hub.intercept = (_, response) => Boolean(response.writeHead(429, { "retry-after": "55" }).end());
+    await expect(download()).rejects.toThrow("Wait 55 s, or set HF_TOKEN");
+  });
+
   test("leaves no whole-looking file when the process is killed, and resumes at the next start", async () => {
     onWeights((response) => response.write(WEIGHTS.subarray(0, 5000)), 1);
     const child = spawn(process.execPath, otherProcess, { stdio: "ignore" });
