@@ -136,7 +136,7 @@ export function settleEngineFlags(command: Command, given: EngineFlags & { loadF
   const ranks = tensorParallelSize * stages;
   if (ranks % nnodes !== 0) {
     command.error(
-      `error: --tensor-parallel-size times --pipeline-parallel-size is ${ranks}, which ${nnodes} nodes cannot share equally.`,
+      `error: --tensor-parallel-size times --pipeline-parallel-size is ${ranks}, which ${nnodes} nodes cannot share equally. Try -pp ${nnodes}, with -tp set to the cards of one node.`,
     );
   }
   if (deviceIds && deviceIds.length !== ranks / nnodes) {

@@ -1,10 +1,10 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
-import type { Logger } from "pino";
 import { INDEX_FILE, listWeightFiles, SINGLE_FILE } from "../checkpoint/folder.js";
 import { type ResolveOptions, resolveModelFolder } from "../checkpoint/hub/resolve.js";
+import { UserError } from "../errors.js";
 import type { ModelSource } from "../model/api.js";
-import { findInCatalogue } from "../model/catalogue.js";
+import { findInCatalogue, listCatalogue } from "../model/catalogue.js";
 import { readModelSource } from "../model/source.js";
 import { summarizeModel } from "../model/summary.js";
 import { loadAddon } from "../program/addon.js";
@@ -13,6 +13,8 @@ import { placeRanks } from "../ranks/placement.js";
 import type { Model } from "../ranks/settings.js";
 import { engineSettings } from "./engine-flags.js";
 import type { ServeFlags } from "./serve-flags.js";
+
+type Logger = ResolveOptions["logger"];
 
 export async function holdsWeights(folder: string): Promise<boolean> {
   if (![SINGLE_FILE, INDEX_FILE].some((name) => existsSync(join(folder, name)))) return false;
@@ -44,7 +46,17 @@ async function findFolder(
 ): Promise<string | undefined> {
   const known = existsSync(name) ? undefined : findInCatalogue(name);
   if (known && dummy) return undefined;
-  return resolveModelFolder(known && !name.includes("/") ? known.hubId : name, { ...options, weights: !dummy });
+  const hubName = known && !name.includes("/") ? known.hubId : name;
+  const folder = await resolveModelFolder(hubName, { ...options, weights: !dummy }).catch((error) => {
+    if (!(error instanceof UserError) || !dummy || name.includes("/")) throw error;
+    throw new UserError(
+      `${error.message} The catalogue has ${listCatalogue()
+        .map((entry) => entry.name)
+        .join(", ")}.`,
+    );
+  });
+  if (existsSync(join(folder, "config.json"))) return folder;
+  throw new UserError(`${folder} has no config.json. Name the folder of a model in transformers' layout, or a hub id.`);
 }
 
 async function findDrafter(flags: ServeFlags, logger: Logger, dummy: boolean): Promise<ModelSource | undefined> {

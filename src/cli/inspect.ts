@@ -1,4 +1,3 @@
-import { pino } from "pino";
 import { UserError } from "../errors.js";
 import type { Footprint } from "../model/api.js";
 import { type CudaProbe, loadAddon } from "../program/addon.js";
@@ -56,7 +55,7 @@ function tabulate(ranks: readonly RankPlan[]): string[] {
 
 /** Prints the plan even if the model does not fit, and then fails as `serve` would. */
 export async function inspect(flags: InspectFlags): Promise<void> {
-  const logger = pino({ level: "warn", base: null }, process.stderr);
+  const logger = { info: console.error, warn: console.error };
   const settings = engineSettings(flags);
   const { topology } = settings;
   const model = await findModel(flags, logger, true);

@@ -47,7 +47,8 @@ export class DeviceMemory {
       const [needed, total] = [this.allocatedBytes, this.totalBytes].map((count) => (count / 2 ** 30).toFixed(1));
       throw new UserError(
         `The model needs at least ${needed} GiB on a device of ${total} GiB (${(cause as Error).message}). ` +
-          "Try --quantization fp8, more GPUs with --tensor-parallel-size, or a lower --max-model-len or --max-num-seqs",
+          "`octavo inspect` with the same flags shows all that it needs. Try a smaller model, --quantization fp8, " +
+          "more GPUs with --tensor-parallel-size or --pipeline-parallel-size, or a lower --max-num-batched-tokens",
         { cause },
       );
     }

@@ -32,7 +32,7 @@ function requireRoom(neededBytes: number, bytes: number, device: string): number
   if (neededBytes <= bytes) return bytes - neededBytes;
   throw new UserError(
     `The model needs ${formatBytes(neededBytes)} on ${device}, which has ${formatBytes(bytes)}. ` +
-      "Try --quantization fp8, or more GPUs with --tensor-parallel-size or --pipeline-parallel-size.",
+      "Try a smaller model, --quantization fp8, or more GPUs with --tensor-parallel-size or --pipeline-parallel-size.",
   );
 }
 

@@ -23,6 +23,8 @@ test.each([
     [folder, "--max-model-len", "1k", "--num-gpu-blocks-override", "10"],
     /--max-model-len 160 or less/,
   ],
+  ["a folder that holds no model", [scratchFolder()], /has no config\.json\. Name the folder/],
+  ["a misspelt catalogue name", ["llama-3.1-8", "--load-format", "dummy"], /The catalogue has .*llama-3\.1-8b/],
   ["a missing tensor", [brokenFolder, "-tp", "2"], /^error: .*model\.norm\.weight/m],
   ["a missing template", [folder, "--chat-template", "absent.jinja"], /absent\.jinja/],
 ])("%s stops the start with a plain message", (_, args, message) => expectRefusal(args, message));

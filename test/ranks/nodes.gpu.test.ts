@@ -28,14 +28,22 @@ describe.skipIf(loadAddon().probeCuda().cards.length === 0)("on CUDA", async () 
     await expectReference(await serve(written.folder, [...ON_CARD, "-pp", "2", "--device-ids", "0,0"]));
   });
 
-  test.each(["-pp", "-tp"])("two nodes with %s 2 match it, and fail when one is lost", async (flag) => {
-    const nodes = await planNodes(written.folder, 2, [...ON_CARD, flag, "2", "--max-num-batched-tokens", "32"]);
-    const other = nodes.spawn(1);
-    const leader = await nodes.lead();
-    await expectReference(leader);
-    const stream = await openStream(leader, greedy(promptOf(4), 1000));
-    other.process.kill("SIGKILL");
-    await expect(stream.text).rejects.toThrow(/rank \d failed/);
-    expect(await leader.exited).toBe(1);
-  });
+  test.each(["-pp 2", "-tp 2", "-pp 2 --device-ids 0,0"])(
+    "two nodes with %s match it, and fail when one is lost",
+    async (flags) => {
+      const nodes = await planNodes(written.folder, 2, [
+        ...ON_CARD,
+        ...flags.split(" "),
+        "--max-num-batched-tokens",
+        "32",
+      ]);
+      const other = nodes.spawn(1);
+      const leader = await nodes.lead();
+      await expectReference(leader);
+      const stream = await openStream(leader, greedy(promptOf(4), 1000));
+      other.process.kill("SIGKILL");
+      await expect(stream.text).rejects.toThrow(/rank \d failed/);
+      expect(await leader.exited).toBe(1);
+    },
+  );
 });

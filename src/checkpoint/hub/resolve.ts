@@ -82,6 +82,7 @@ export async function resolveModelFolder(model: string, options: ResolveOptions)
   const local = await stat(model).catch(() => undefined);
   if (local?.isDirectory()) return resolve(model);
   if (local) throw new UserError(`${model} is a file. Name the folder that holds the model's config.json.`);
-  if (!HUB_ID.test(model)) throw new UserError(`There is no folder ${model}, and it is not a hub id (OWNER/NAME).`);
+  if (!HUB_ID.test(model))
+    throw new UserError(`There is no folder ${model}, and it is not a hub id (OWNER/NAME). Check the path.`);
   return resolveRepo(model, options);
 }
