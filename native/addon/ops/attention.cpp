@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "addon/checks.h"
-#include "addon/views.h"
+#include "addon/ops/rope.h"
 
 namespace octavo {
 
@@ -27,10 +27,7 @@ AttentionOp read(Tag<AttentionOp>, const Fields& op, Views& views) {
                         .valueScale = op.real("valueScale"),
                         .output = views.tensor(op, "output")};
   attention.outputScale = outputScaleOf(op, attention.output);
-  if (op.has("rope")) {
-    const Fields rope = op.object("rope");
-    attention.rope = {views.tensor(rope, "frequencies"), rope.real("gain")};
-  }
+  attention.rope = optionalRope(op, views);
   return attention;
 }
 

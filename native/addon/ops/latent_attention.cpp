@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "addon/checks.h"
-#include "addon/views.h"
+#include "addon/ops/rope.h"
 
 namespace octavo {
 
@@ -24,10 +24,7 @@ LatentAttentionOp read(Tag<LatentAttentionOp>, const Fields& op, Views& views) {
                               .cacheScale = op.real("cacheScale"),
                               .drafts = op.flag("drafts"),
                               .output = views.tensor(op, "output")};
-  if (op.has("rope")) {
-    const Fields rope = op.object("rope");
-    attention.rope = {views.tensor(rope, "frequencies"), rope.real("gain")};
-  }
+  attention.rope = optionalRope(op, views);
   return attention;
 }
 
