@@ -20,8 +20,9 @@ const F32_TOLERANCE = 2e-4;
 const ATTENTION = "model.layers.0.self_attn";
 
 async function run(edit: Edit, ranks = 1, plan?: Partial<ModelPlan>, family = "deepseek_v3") {
-  const { folder, config, tokens, logprobs } = await writeFixture(newFolder(), family, "bf16", edit);
-  const [got] = await score({ folder, config, dummy: false }, tokens.slice(0, TOKEN_COUNT), ranks, plan);
+  const { folder, tokens, logprobs } = await writeFixture(newFolder(), family, "bf16", edit);
+  const source = await readModelSource({ folder, name: family, dummy: false });
+  const [got] = await score(source, tokens.slice(0, TOKEN_COUNT), ranks, plan);
   return { got, expected: logprobs.slice(0, TOKEN_COUNT - 1) };
 }
 
