@@ -5,6 +5,7 @@
 //     · D
 //
 // prepare.cu works out all that does not depend on S, for every chunk at once. scan.cu then takes the chunks in order.
+// A scan fills few multiprocessors, so on Hopper it runs beside the preparation, and takes each chunk when it is ready.
 #pragma once
 
 #include "cuda/delta/gates.cuh"
@@ -35,44 +36,20 @@ struct CoreTile {
   } cores[kDepth / 8][kWidth / 8];
 };
 
-// A chunk's rows for each value channel. A piece is what a lane has of one channel in four runs of sums.
+// The scan writes a chunk's outputs over its values. A warp's 16 channels take the same bytes in both.
 template <int kSize>
-struct ValueTile {
-  static constexpr int kPieces = kChunkRows / 8;
-  uint4 pieces[kSize][kPieces];
+union ValueTile {
+  Run<uint32_t, 4> values[kSize / kFragmentSize][kChunkFragments][kWarp];  // fragments whose rows are channels
+  uint4 outputs[kSize / 8][kChunkRows];
 
-  __device__ uint4& at(int channel, int piece) { return pieces[channel][piece ^ (channel % 2 * 4 | channel / 8 % 4)]; }
-  __device__ static int rowOf(int piece, int index) {
-    return piece / 4 * 32 + index / 2 * 8 + piece % 4 * 2 + index % 2;
-  }
-
-  // A warp's 16 channels from `first` on.
-  __device__ void store(int first, const Fragment (&fragments)[kChunkFragments]) {
-    const int lane = threadIdx.x % kWarp;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const Fragment &left = fragments[i / 2 * 2], &right = fragments[i / 2 * 2 + 1];
-      const int lower = i % 2;
-      at(first + lower * 8 + lane / 4, i / 2 * 4 + lane % 4) = {left[lower], left[lower + 2], right[lower],
-                                                                right[lower + 2]};
-    }
-  }
-
-  __device__ void load(int first, float (&sums)[kChunkRows / 8][4]) {
-    const int lane = threadIdx.x % kWarp;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const auto pairs = reinterpret_cast<Run<uint32_t, 4>&>(at(first + i % 2 * 8 + lane / 4, i / 2 * 4 + lane % 4));
-#pragma unroll
-      for (int j = 0; j < 4; j++) reinterpret_cast<float2*>(sums[i / 2 * 4 + j])[i % 2] = unpackPair(pairs[j]);
-    }
-  }
+  // Eight channels of a row.
+  __device__ uint4& output(int row, int piece) { return outputs[piece][row ^ piece % 8]; }
 };
 
 // One head's chunk, in the same order in global and in shared memory.
 template <int kSize>
 struct alignas(128) PreparedChunk {
-  ValueTile<kSize> values;                            // T·V
+  ValueTile<kSize> tile;                              // T·V
   CoreTile<kSize, kChunkRows, true> recall;           // −T·(K ⊙ e^G)
   CoreTile<kSize, kChunkRows, false> queries;         // Q ⊙ e^G
   CoreTile<kChunkRows, kChunkRows, false> attention;  // lower(P(Q))
@@ -86,7 +63,9 @@ struct ChunkBatch {
 
   DeltaOp op;
   const Step* step;
-  void* prepared;  // [chunk, head]
+  void* prepared;   // [chunk, head]
+  uint64_t* marks;  // [chunk, head]: `mark` says that it is prepared
+  uint64_t mark;    // no other batch has it
   int runCount = 0;
   int chunkCount = 0;
   struct Run {
@@ -94,10 +73,22 @@ struct ChunkBatch {
   } runs[kMostRuns];
 
   template <int kSize>
-  __device__ PreparedChunk<kSize>& chunk(int index, int head) const {
-    return static_cast<PreparedChunk<kSize>*>(prepared)[index * op.heads + head];
+  __device__ PreparedChunk<kSize>& chunk(int item) const {
+    return static_cast<PreparedChunk<kSize>*>(prepared)[item];
+  }
+
+  __device__ void markPrepared(int item) const {
+    asm volatile("st.release.gpu.u64 [%0], %1;" ::"l"(marks + item), "l"(mark) : "memory");
+  }
+  __device__ bool isPrepared(int item) const {
+    uint64_t seen;
+    asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(seen) : "l"(marks + item) : "memory");
+    return seen == mark;
   }
 };
+
+// The one head size that the warpgroup scan takes.
+constexpr int kWarpgroupScanSize = 128;
 
 using ChunkLaunch = std::function<void(const ChunkBatch&)>;
 

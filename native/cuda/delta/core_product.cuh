@@ -26,6 +26,18 @@ struct WarpProducts {
 
   template <int kStillPending, int kRuns>
   __device__ static void await(float (&)[kRuns][4]) {}
+
+  // A fragment's columns become the rows of 16 bytes that rowOf(column, half of its rows) names.
+  template <typename RowOf>
+  __device__ static void storeTransposed(const Fragment& fragment, RowOf rowOf) {
+    const int lane = threadIdx.x % kWarp;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      uint32_t pair;
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(pair) : "r"(fragment[i]));
+      reinterpret_cast<uint32_t*>(rowOf(i / 2 * 8 + lane / 4, i % 2))[lane % 4] = pair;
+    }
+  }
 };
 
 struct WarpgroupProducts {
@@ -61,6 +73,14 @@ struct WarpgroupProducts {
   __device__ static void await(float (&sums)[kRuns][4]) {
     awaitProducts<kStillPending>();
     pin(sums);
+  }
+
+  template <typename RowOf>
+  __device__ static void storeTransposed(const Fragment& fragment, RowOf rowOf) {
+    const int lane = threadIdx.x % kWarp;
+    HOPPER_ASM("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
+                   sharedAddress(rowOf(lane / 16 * 8 + lane % 8, lane / 8 % 2))),
+               "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3]) : "memory");
   }
 };
 

@@ -4,8 +4,9 @@
 
 namespace octavo::cuda {
 
-// Where the two forms take equal time, on an H100 with 32 heads of 128.
-constexpr int kShortestChunked = 20;
+// On an H100 with 32 heads of 128, the forms take equal time at 8 rows for one sequence, and at 16 for many.
+constexpr int kShortestChunked = 12;
+static_assert(kShortestChunked > kGraphSequenceRows);
 
 Launch compile(Context& context, const DeltaOp& op) {
   require(op.output.dtype == DType::bf16, "CUDA runs the delta rule on bf16 activations only");

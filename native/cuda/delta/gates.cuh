@@ -8,15 +8,14 @@ namespace octavo::cuda {
 
 __device__ inline float sigmoidOf(float x) { return fastReciprocal(1 + fastExp2(-kLog2E * x)); }
 
-// SiLU or the sigmoid with one special instruction, within 2^-12 of their range: finer than the chunked form's bf16.
-__device__ inline float quickGate(float x, bool silu) {
-  const float half = x / 2, height = silu ? half : 0.5f;
+// SiLU or the sigmoid of 2 · half with one special instruction. It errs less than the chunked form's bf16.
+template <bool kSilu>
+__device__ float gateOfTwice(float half) {
+  const float height = kSilu ? half : 0.5f;
   float tangent;
   asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(half));
   return fmaf(height, tangent, height);
 }
-
-__device__ inline float decayRate(const DeltaOp& op, int head) { return expf(op.decayLog.row<float>(0)[head]); }
 
 // The base-2 logarithm of a row's decay. The floor changes no result, and keeps sums of these precise.
 __device__ inline float logDecay(float rate, float biased) {

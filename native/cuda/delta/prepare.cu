@@ -1,4 +1,4 @@
-// A block prepares one head's chunk. Its square matrices are grids of 4 × 4 fragments.
+// A team prepares one head's chunk. Its square matrices are grids of 4 × 4 fragments.
 #include "cuda/delta/chunk_inputs.cuh"
 
 namespace octavo::cuda {
@@ -37,11 +37,11 @@ struct Square {
 // Halving a fragment's rows again and again first parts a row from an earlier one when the halves have `half` rows.
 __device__ bool partedAt(int half, int row, int column) { return (row ^ column) < 2 * half && (row & ~column & half); }
 
-template <int kSize, bool kByChannel>
+template <int kSize, bool kByChannel, bool kFetchesAhead>
 class Preparation {
  public:
   struct Shared {
-    ChunkInputs<kSize, kByChannel> inputs;
+    ChunkInputs<kSize, kByChannel, kFetchesAhead> inputs;
     // Below the diagonal −P(K), and on it each fragment's own T.
     Run<uint32_t, 4> system[kChunkFragments * (kChunkFragments + 1) / 2][kWarp];
   };
@@ -52,18 +52,19 @@ class Preparation {
     if (warp_ < kChunkFragments) {
       onDiagonal(warp_ * kFragmentSize);
     } else {
-      for (int index = warp_ - kChunkFragments; index < 6; index += kPrepareWarps - kChunkFragments) {
+      for (int index = warp_ - kChunkFragments; index < 6; index += kTeamWarps - kChunkFragments) {
         const int down = 1 + (index >= 1) + (index >= 3);
         belowDiagonal(down * kFragmentSize, (index - down * (down - 1) / 2) * kFragmentSize);
       }
     }
     writeDecayed();
-    __syncthreads();
+    syncTeam();
     const int channel = warp_ * kFragmentSize;
     if (channel >= kSize) return;
-    Fragment solved[kChunkFragments];
+    Run<uint32_t, 4> solved[kChunkFragments];
     solve<kDeltaValue>(channel, solved);
-    chunk_.values.store(channel, solved);
+#pragma unroll
+    for (int i = 0; i < kChunkFragments; i++) chunk_.tile.values[warp_][i][lane_] = solved[i];
     solve<kDeltaKey>(channel, solved);
 #pragma unroll
     for (int i = 0; i < 4 * kChunkFragments; i++) {
@@ -197,12 +198,13 @@ class Preparation {
       chunk_.queries.cores[core][warp_].rows[lane_ % 8] = query;
       chunk_.keys.cores[warp_][core].rows[lane_ % 8] = key;
     }
-    if (threadIdx.x < kSize) chunk_.decays[threadIdx.x] = fastExp2(inputs_.logDecayAt(kChunkRows - 1, threadIdx.x));
+    const int channel = teamThread();
+    if (channel < kSize) chunk_.decays[channel] = fastExp2(inputs_.logDecayAt(kChunkRows - 1, channel));
   }
 
   // T times 16 channels of V or of −K ⊙ e^G, by forward substitution over fragments. The result's rows are channels.
   template <int kPart>
-  __device__ void solve(int channel, Fragment (&solved)[kChunkFragments]) const {
+  __device__ void solve(int channel, Run<uint32_t, 4> (&solved)[kChunkFragments]) const {
 #pragma unroll
     for (int row = 0; row < kChunkRows; row += kFragmentSize) {
       Fragment given;
@@ -216,50 +218,81 @@ class Preparation {
 #pragma unroll
       for (int column = 0; column < row; column += kFragmentSize) {
         const auto coupling = system(row, column);
-        rest.addProduct(solved[column / kFragmentSize], coupling.values);
+        rest.addProduct(solved[column / kFragmentSize].values, coupling.values);
       }
       const auto inverse = system(row, row);
       result.addProduct(rest.packed().values, inverse.values);
-      packFragment(solved[row / kFragmentSize], result.sums);
+      solved[row / kFragmentSize] = result.packed();
     }
   }
 
   Shared& shared_;
   PreparedChunk<kSize>& chunk_;
-  const ChunkInputs<kSize, kByChannel>& inputs_ = shared_.inputs;
-  const int warp_ = uniform(threadIdx.x / kWarp), lane_ = threadIdx.x % kWarp;
+  const ChunkInputs<kSize, kByChannel, kFetchesAhead>& inputs_ = shared_.inputs;
+  const int warp_ = uniform(teamThread() / kWarp), lane_ = threadIdx.x % kWarp;
 };
 
-template <int kSize, bool kByChannel>
-__global__ void __launch_bounds__(kPrepareThreads, kByChannel ? 2 : 3)
-    prepare(const __grid_constant__ ChunkBatch batch) {
-  using Kernel = Preparation<kSize, kByChannel>;
-  auto& shared = *reinterpret_cast<typename Kernel::Shared*>(dynamicSharedMemory());
-  letNextKernelStart();
-  const int head = blockIdx.x, chunk = blockIdx.y;
+// Items count heads within chunks.
+__device__ ChunkPlace placeOf(const ChunkBatch& batch, unsigned item) {
+  const int head = item % batch.op.heads, chunk = item / batch.op.heads;
   int index = batch.runCount - 1;
   while (batch.runs[index].firstChunk > chunk) index--;
   const ChunkBatch::Run& run = batch.runs[index];
   const int done = (chunk - run.firstChunk) * kChunkRows;
-  const int state = done > 0 ? kNoState : batch.step->sequence(run.sequence).state;
-  awaitEarlierKernels();
-  shared.inputs.load(batch.op, {head, run.firstRow + done, min(run.rows - done, kChunkRows), done > 0, state});
-  Kernel(shared, batch.chunk<kSize>(chunk, head)).run();
+  return {head, run.firstRow + done, min(run.rows - done, kChunkRows), done > 0,
+          done > 0 ? kNoState : batch.step->sequence(run.sequence).state};
 }
 
-template <int kSize, bool kByChannel>
-ChunkLaunch compileFor(Context& context) {
-  return [&context, kernel = context.load(prepare<kSize, kByChannel>)](const ChunkBatch& batch) {
-    const size_t sharedBytes = sizeof(typename Preparation<kSize, kByChannel>::Shared);
-    context.launch(kernel, {dim3(batch.op.heads, batch.chunkCount), kPrepareThreads, sharedBytes}, batch);
+constexpr int kMostTeams = 2;
+
+template <int kSize, bool kByChannel, bool kFetchesAhead>
+__global__ void __launch_bounds__(kMostTeams* kTeamThreads, 1) prepare(const __grid_constant__ ChunkBatch batch) {
+  using Kernel = Preparation<kSize, kByChannel, kFetchesAhead>;
+  const int team = uniform(threadIdx.x / kTeamThreads), stride = gridDim.x * (blockDim.x / kTeamThreads);
+  auto& shared = reinterpret_cast<typename Kernel::Shared*>(dynamicSharedMemory())[team];
+  letNextKernelStart();
+  const int first = team * gridDim.x + blockIdx.x, end = batch.chunkCount * batch.op.heads;
+  if (first >= end) return;
+  ChunkPlace place = placeOf(batch, first);
+  awaitEarlierKernels();
+  RowGates gates = shared.inputs.fetch(batch.op, place);
+  for (int item = first; item < end; item += stride) {
+    const auto fetchNext = [&] {
+      if (item + stride < end) gates = shared.inputs.fetch(batch.op, place = placeOf(batch, item + stride));
+    };
+    shared.inputs.activate(batch.op, place, gates);
+    if (kFetchesAhead) fetchNext();
+    Kernel(shared, batch.chunk<kSize>(item)).run();
+    syncTeam();
+    if (teamThread() == kTeamThreads / 2) batch.markPrepared(item);
+    if (!kFetchesAhead) fetchNext();
+  }
+}
+
+template <int kSize, bool kByChannel, bool kFetchesAhead>
+ChunkLaunch compileFor(Context& context, bool leavesRoom) {
+  constexpr int kTeamBytes = sizeof(typename Preparation<kSize, kByChannel, kFetchesAhead>::Shared);
+  const int teams = std::min(kMostTeams, context.sharedBytesPerBlock / kTeamBytes);
+  return [=, &context, kernel = context.load(prepare<kSize, kByChannel, kFetchesAhead>)](const ChunkBatch& batch) {
+    int blocks = context.multiprocessors;
+    const int scanning = batch.runCount * batch.op.heads;
+    if (leavesRoom) blocks -= std::min(scanning, blocks / 4);
+    // So many keep pace with the scan. More would run ahead, and push chunks out of L2 before they are read.
+    if (kFetchesAhead) blocks = std::min(blocks, ceilDivide(5 * scanning, 2));
+    blocks = std::min(blocks, batch.chunkCount * batch.op.heads);
+    context.launch(kernel, {dim3(blocks), teams * kTeamThreads, size_t(teams) * kTeamBytes}, batch);
   };
 }
 
 }  // namespace
 
 ChunkLaunch compileChunkPreparation(Context& context, const DeltaOp& op) {
+  const bool tuned = context.hopper && op.headSize == kWarpgroupScanSize;
+  // Decays for each channel take the room that fetching ahead needs.
+  if (tuned && !op.decaysByChannel()) return compileFor<kWarpgroupScanSize, false, true>(context, tuned);
   return withDeltaHeadSize(op, [&]<int kSize>() {
-    return op.decaysByChannel() ? compileFor<kSize, true>(context) : compileFor<kSize, false>(context);
+    return op.decaysByChannel() ? compileFor<kSize, true, false>(context, tuned)
+                                : compileFor<kSize, false, false>(context, tuned);
   });
 }
 

@@ -6,10 +6,9 @@
 namespace octavo::cuda {
 namespace {
 
-// A warp prepares each convolved part, and the last one the decays.
-constexpr int kWarps = kDeltaParts + 1;
-constexpr int kDecays = kDeltaParts;
-constexpr int kLaneChannels = 4;
+constexpr int kWarps = 8;
+// Besides its share of the state, each of the first warps has one input to prepare: a convolved part, or one of these.
+enum Role { kDecays = kDeltaParts, kBeta, kOutput };
 
 struct Parameters {
   DeltaOp op;
@@ -20,192 +19,226 @@ struct Parameters {
 
 template <int kSize>
 class Recurrence {
-  // A warp has whole columns of the state, so sums over keys stay within it.
-  static constexpr int kColumns = kSize < 32 ? 2 : 4;
-  static constexpr int kLanesAcross = kSize / kWarps / kColumns;
-  static constexpr int kLanesDown = kWarp / kLanesAcross;
-  static constexpr int kKeys = kSize / kLanesDown;
+  // A thread has four channels of each vector, and as columns of the state those of an eighth of the keys.
+  static constexpr int kAcross = kSize / 4, kDown = kWarps, kKeys = kSize / kDown;
   static constexpr int kKeyRun = kKeys < 4 ? kKeys : 4;
-  static constexpr int kChannelLanes = kSize / kLaneChannels;  // the others repeat their work
+  using Four = Run<float, 4>;
+  using Raw = uint2;  // four in bf16
 
-  using Channels = Run<bf16, kLaneChannels>;
-  using Columns = Run<float, kColumns>;
-
-  struct RowInputs {
-    Channels channels;
-    Run<bf16, kColumns> gate;
-    bf16 beta;
-    int savedSlot;
+  struct Prepared {
+    Four vectors[kDecays + 1][kAcross];
+    float beta;
   };
 
  public:
   struct Shared {
-    alignas(16) float prepared[kWarps][kSize];
-    Run<float, kWarps> squares;
+    // For each role: the taps; or the decays' biases and then decayLog; or the norm's gains.
+    Four weights[kOutput + 1][kDeltaTaps][kWarp];
+    Prepared rows[2];  // one is written while the other is still read
+    // The decayed state's products with the key and the query, in parts.
+    Four recalled[kDown][kAcross], answered[kDown][kAcross];
   };
 
   __device__ Recurrence(const Parameters& parameters, const Sequence& sequence, int head, Shared& shared)
       : op_(parameters.op), step_(*parameters.step), sequence_(sequence), head_(head), shared_(shared) {}
 
   __device__ void run(int firstRow) {
+    const int firstSaved = sequence_.rowCount - sequence_.savedStateCount;
+    const int savedSlots = step_.at(sequence_.savedStates)[min(lane_, sequence_.savedStateCount - 1)];
+    copyWeights();
     if (firstRow > 0) awaitEarlierKernels();
     restore(firstRow > 0 ? savedSlotAfter(step_, sequence_, firstRow - 1) : sequence_.state);
-    loadWeights();
+    const Tensor& input = inputTensor();
+    const bf16* source = input.row<bf16>(sequence_.firstRow + firstRow) + inputColumn();
     awaitEarlierKernels();
-    RowInputs next = fetch(firstRow);
+    Raw next = fetchAround(source);
+    awaitAllCopies();
     for (int row = firstRow; row < sequence_.rowCount; row++) {
-      const RowInputs inputs = next;
-      if (row + 1 < sequence_.rowCount) next = fetch(row + 1);
-      storeRun(shared_.prepared[warp_] + channel_,
-               warp_ == kDecays ? decays(inputs.channels) : convolve(inputs.channels));
+      const Raw raw = takesOneValue() ? spreadOne(next, source) : next;
+      if (row + 1 < sequence_.rowCount) source += input.stride;
+      next = fetchAround(source);
+      Prepared& prepared = shared_.rows[row % 2];
+      prepare(prepared, raw);
       __syncthreads();
-      const Columns output = advance(sigmoidOf(inputs.beta));
-      if (inputs.savedSlot >= 0) save(inputs.savedSlot);
-      finish(row, output, inputs.gate);
+      decayAndRead(prepared);
+      __syncthreads();
+      const Four change = write(prepared);
+      if (role_ == kOutput) finish(row, prepared, change, widen(raw));
+      if (row >= firstSaved) save(__shfl_sync(kAllLanes, savedSlots, row - firstSaved));
     }
   }
 
  private:
-  __device__ int keyOf(int i) const { return (i / kKeyRun * kLanesDown + down_) * kKeyRun + i % kKeyRun; }
+  __device__ static Four widen(Raw raw) {
+    const float2 low = unpackPair(raw.x), high = unpackPair(raw.y);
+    return {low.x, low.y, high.x, high.y};
+  }
+
+  __device__ Run<float, kKeyRun> ownKeys(const Prepared& prepared, int role, int first) const {
+    return loadRun<kKeyRun>(reinterpret_cast<const float*>(prepared.vectors[role]) + down_ * kKeys + first);
+  }
+  __device__ Four* stateIn(int slot) const {
+    return reinterpret_cast<Four*>(stateOf<kSize>(op_, slot, head_)) + down_ * kKeys * kAcross + across_;
+  }
+  __device__ Raw& recentIn(int slot, int row) const {
+    return reinterpret_cast<Raw*>(recentInput<kSize>(op_, slot, head_, row, role_))[across_];
+  }
 
   __device__ void restore(int slot) {
     if (slot < 0) return;
-    const float* state = stateOf<kSize>(op_, slot, head_) + column_;
 #pragma unroll
-    for (int i = 0; i < kKeys; i++) state_[i] = loadRun<kColumns>(state + keyOf(i) * kSize);
-    if (warp_ == kDecays) return;
+    for (int row = 0; role_ < kDeltaParts && row < kDeltaRecentRows; row++) recent_[row] = recentIn(slot, row);
+    const Four* state = stateIn(slot);
 #pragma unroll
-    for (int row = 0; row < kDeltaRecentRows; row++) {
-      recent_[row] = loadRun<kLaneChannels>(recentInput<kSize>(op_, slot, head_, row, warp_) + channel_);
-    }
+    for (int i = 0; i < kKeys; i++) state_[i] = state[i * kAcross];
   }
 
   __device__ void save(int slot) const {
-    float* state = stateOf<kSize>(op_, slot, head_) + column_;
+    Four* state = stateIn(slot);
 #pragma unroll
-    for (int i = 0; i < kKeys; i++) storeRun(state + keyOf(i) * kSize, state_[i]);
-    if (warp_ == kDecays || lane_ >= kChannelLanes) return;
+    for (int i = 0; holdsState_ && i < kKeys; i++) state[i * kAcross] = state_[i];
+    if (role_ >= kDeltaParts || lane_ >= kAcross) return;
 #pragma unroll
-    for (int row = 0; row < kDeltaRecentRows; row++) {
-      *reinterpret_cast<Channels*>(recentInput<kSize>(op_, slot, head_, row, warp_) + channel_) = recent_[row];
+    for (int row = 0; row < kDeltaRecentRows; row++) recentIn(slot, row) = recent_[row];
+  }
+
+  __device__ bool takesOneValue() const { return role_ == kBeta || (role_ == kDecays && !op_.decaysByChannel()); }
+  __device__ const Tensor& inputTensor() const {
+    return role_ < kDeltaParts ? op_.inputOf(role_)
+           : role_ == kDecays  ? op_.decay
+           : role_ == kBeta    ? op_.beta
+                               : op_.gate;
+  }
+  __device__ int inputColumn() const {
+    return takesOneValue() ? head_ : op_.columnOf(min(role_, kDeltaValue), head_) + 4 * across_;
+  }
+  // One instruction serves every role: two that wrote the same register would make the second wait for the first.
+  __device__ static Raw fetchAround(const bf16* source) {
+    return __ldcg(reinterpret_cast<const Raw*>(reinterpret_cast<uintptr_t>(source) & ~(sizeof(Raw) - 1)));
+  }
+  __device__ static Raw spreadOne(Raw around, const bf16* source) {
+    const uint32_t pair =
+        __byte_perm(around.x, around.y, 0x1010 + 0x1111 * (reinterpret_cast<uintptr_t>(source) % sizeof(Raw)));
+    return {pair, pair};
+  }
+
+  // Each lane reads only what it copied.
+  __device__ Four& weights(int index) const { return shared_.weights[role_][index][lane_]; }
+
+  __device__ void copyWeights() const {
+    if (role_ < kDeltaParts) {
+      const float* first = op_.convolution.row<float>(0) + op_.channelOf(role_, head_) + 4 * across_;
+#pragma unroll
+      for (int tap = 0; tap < kDeltaTaps; tap++)
+        copyOrZero(sharedAddress(&weights(tap)), first + tap * op_.convolution.stride);
+    } else if (role_ == kDecays) {
+      const float* biases = op_.decayBias.row<float>(0) + inputColumn();
+#pragma unroll
+      for (int i = 0; i < 4; i++) copyWord(sharedAddress(&weights(0)[i]), biases + (takesOneValue() ? 0 : i));
+      copyWord(sharedAddress(&weights(1)), op_.decayLog.row<float>(0) + head_);
+    } else if (role_ == kOutput) {
+      copyOrZero(sharedAddress(&weights(0)), op_.norm.weight.row<float>(0) + 4 * across_);
     }
   }
 
-  __device__ void loadWeights() {
-    gains_ = loadRun<kColumns>(op_.norm.weight.row<float>(0) + column_);
-    if (warp_ != kDecays) {
-#pragma unroll
-      for (int tap = 0; tap < kDeltaTaps; tap++) {
-        weights_[tap] =
-            loadRun<kLaneChannels>(op_.convolution.row<float>(tap) + op_.channelOf(warp_, head_) + channel_);
-      }
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kLaneChannels; i++) weights_[0][i] = op_.decayBias.row<float>(0)[decayColumn(i)];
-    weights_[1][0] = decayRate(op_, head_);
+  __device__ void prepare(Prepared& prepared, Raw raw) {
+    if (role_ == kBeta) prepared.beta = sigmoidOf(widen(raw)[0]);
+    if (role_ > kDecays) return;
+    const Four values = role_ == kDecays ? decays(widen(raw)) : convolve(raw);
+    if (lane_ < kAcross) prepared.vectors[role_][across_] = values;
   }
 
-  __device__ int decayColumn(int i) const { return op_.decaysByChannel() ? head_ * kSize + channel_ + i : head_; }
-
-  __device__ RowInputs fetch(int row) const {
-    const int token = sequence_.firstRow + row;
-    RowInputs inputs;
-    if (warp_ != kDecays) {
-      inputs.channels =
-          loadRun<kLaneChannels>(op_.inputOf(warp_).row<bf16>(token) + op_.columnOf(warp_, head_) + channel_);
-    } else {
+  __device__ Four decays(const Four& raw) const {
+    Four decays;
 #pragma unroll
-      for (int i = 0; i < kLaneChannels; i++) inputs.channels[i] = op_.decay.row<bf16>(token)[decayColumn(i)];
-    }
-    inputs.gate = loadRun<kColumns>(op_.gate.row<bf16>(token) + head_ * kSize + column_);
-    inputs.beta = op_.beta.row<bf16>(token)[head_];
-    inputs.savedSlot = savedSlotAfter(step_, sequence_, row);
-    return inputs;
-  }
-
-  // The quick exponential leans one way near 1, which would add up over the rows that a weak decay keeps.
-  __device__ Run<float, kLaneChannels> decays(const Channels& raw) const {
-    Run<float, kLaneChannels> decays;
-#pragma unroll
-    for (int i = 0; i < kLaneChannels; i++) {
-      decays[i] = 1 + expm1f(logDecay(weights_[1][0], float(raw[i]) + weights_[0][i]) * (1 / kLog2E));
+    for (int i = 0; i < 4; i++) {
+      const float log = logDecay(__expf(weights(1)[0]), raw[i] + weights(0)[i]), x = log / kLog2E;
+      // The quick exponential leans one way near 1, which would add up over the rows that a weak decay keeps.
+      decays[i] = x > -1.f / 32 ? 1 + x * (1 + x * (1.f / 2 + x * (1.f / 6))) : fastExp2(log);
     }
     return decays;
   }
 
-  __device__ Run<float, kLaneChannels> convolve(const Channels& raw) {
-    Run<float, kLaneChannels> values;
+  __device__ Four convolve(Raw raw) {
+    const Four rows[] = {widen(recent_[0]), widen(recent_[1]), widen(recent_[2]), widen(raw)};
+    recent_[0] = recent_[1], recent_[1] = recent_[2], recent_[2] = raw;
+    Four values;
     float squares = 0;
 #pragma unroll
-    for (int i = 0; i < kLaneChannels; i++) {
-      float sum = weights_[kDeltaRecentRows][i] * float(raw[i]);
+    for (int i = 0; i < 4; i++) {
+      float sum = 0;
 #pragma unroll
-      for (int row = 0; row < kDeltaRecentRows; row++) sum += weights_[row][i] * float(recent_[row][i]);
+      for (int tap = 0; tap < kDeltaTaps; tap++) sum += weights(tap)[i] * rows[tap][i];
       values[i] = sum * sigmoidOf(sum);
       squares += values[i] * values[i];
     }
-    recent_[0] = recent_[1], recent_[1] = recent_[2], recent_[2] = raw;
-    if (warp_ == kDeltaValue) return values;
-    const float factor = lengthFactor<kSize>(warp_, reduceLanes<kChannelLanes>(squares, Sum{}));
+    if (role_ == kDeltaValue) return values;
+    const float factor = lengthFactor<kSize>(role_, reduceLanes<kAcross>(squares, Sum{}));
 #pragma unroll
-    for (int i = 0; i < kLaneChannels; i++) values[i] *= factor;
+    for (int i = 0; i < 4; i++) values[i] *= factor;
     return values;
   }
 
-  __device__ static float sumDown(float value) {
+  __device__ void decayAndRead(const Prepared& prepared) {
+    Four recalled = {}, answered = {};
 #pragma unroll
-    for (int distance = kLanesAcross; distance < kWarp; distance *= 2)
-      value += __shfl_xor_sync(kAllLanes, value, distance);
-    return value;
+    for (int first = 0; first < kKeys; first += kKeyRun) {
+      const auto own = [&](int role) { return ownKeys(prepared, role, first); };
+      const auto decays = own(kDecays), keys = own(kDeltaKey), queries = own(kDeltaQuery);
+#pragma unroll
+      for (int i = 0; i < 4 * kKeyRun; i++) {
+        const float decayed = state_[first + i / 4][i % 4] *= decays[i / 4];
+        recalled[i % 4] += keys[i / 4] * decayed;
+        answered[i % 4] += queries[i / 4] * decayed;
+      }
+    }
+    if (holdsState_) shared_.recalled[down_][across_] = recalled, shared_.answered[down_][across_] = answered;
   }
 
-  // Calls body(a row of the state, the key's channel, that of another prepared vector).
-  template <typename Body>
-  __device__ void forEachKey(int other, Body body) {
+  __device__ Four sumDown(const Four (&parts)[kDown][kAcross]) const {
+    Four sum = parts[0][across_];
 #pragma unroll
-    for (int i = 0; i < kKeys; i += kKeyRun) {
-      const auto keys = loadRun<kKeyRun>(shared_.prepared[kDeltaKey] + keyOf(i));
-      const auto others = loadRun<kKeyRun>(shared_.prepared[other] + keyOf(i));
+    for (int down = 1; down < kDown; down++) {
+      const Four part = parts[down][across_];
 #pragma unroll
-      for (int j = 0; j < kKeyRun; j++) body(state_[i + j], keys[j], others[j]);
+      for (int i = 0; i < 4; i++) sum[i] += part[i];
     }
+    return sum;
   }
 
-  __device__ Columns advance(float beta) {
-    Columns change = {}, output = {};
-    forEachKey(kDecays, [&](Columns& state, float key, float decay) {
+  // Returns the change, which the key writes into the state.
+  __device__ Four write(const Prepared& prepared) {
+    const Four values = prepared.vectors[kDeltaValue][across_];
+    Four change = sumDown(shared_.recalled);
 #pragma unroll
-      for (int i = 0; i < kColumns; i++) change[i] += key * (state[i] *= decay);
-    });
-    const Columns values = loadRun<kColumns>(shared_.prepared[kDeltaValue] + column_);
+    for (int i = 0; i < 4; i++) change[i] = prepared.beta * (values[i] - change[i]);
 #pragma unroll
-    for (int i = 0; i < kColumns; i++) change[i] = beta * (values[i] - sumDown(change[i]));
-    forEachKey(kDeltaQuery, [&](Columns& state, float key, float query) {
+    for (int first = 0; first < kKeys; first += kKeyRun) {
+      const auto keys = ownKeys(prepared, kDeltaKey, first);
 #pragma unroll
-      for (int i = 0; i < kColumns; i++) output[i] += query * (state[i] = fmaf(key, change[i], state[i]));
-    });
-    return output;
+      for (int i = 0; i < 4 * kKeyRun; i++) state_[first + i / 4][i % 4] += keys[i / 4] * change[i % 4];
+    }
+    return change;
   }
 
-  __device__ void finish(int row, Columns output, const Run<bf16, kColumns>& gate) const {
-    float squares = 0;
+  __device__ static float dot(const Four& left, const Four& right) {
+    return reduceLanes<kAcross>(left[0] * right[0] + left[1] * right[1] + left[2] * right[2] + left[3] * right[3],
+                                Sum{});
+  }
+
+  // The new state answers the query with what the decayed one did, plus the change times the query's overlap with the
+  // key.
+  __device__ void finish(int row, const Prepared& prepared, const Four& change, const Four& gate) const {
+    const float overlap = dot(prepared.vectors[kDeltaQuery][across_], prepared.vectors[kDeltaKey][across_]);
+    Four output = sumDown(shared_.answered);
 #pragma unroll
-    for (int i = 0; i < kColumns; i++) {
-      output[i] = sumDown(output[i]);
-      squares += output[i] * output[i];
-    }
-    squares = reduceLanes<kLanesAcross>(squares, Sum{});
-    if (lane_ == 0) shared_.squares[warp_] = squares;
-    __syncthreads();
-    const Run<float, kWarps> warps = shared_.squares;
-    const float inverse = rsqrtf((warps[0] + warps[1] + warps[2] + warps[3]) / kSize + op_.norm.epsilon);
+    for (int i = 0; i < 4; i++) output[i] += overlap * change[i];
+    const float inverse = rsqrtf(dot(output, output) / kSize + op_.norm.epsilon);
 #pragma unroll
-    for (int i = 0; i < kColumns; i++) {
-      const float height = op_.gateActivation == DeltaOp::silu ? float(gate[i]) : 1;
-      output[i] *= inverse * gains_[i] * height * sigmoidOf(gate[i]);
+    for (int i = 0; i < 4; i++) {
+      output[i] *= inverse * weights(0)[i] * sigmoidOf(gate[i]) * (op_.gateActivation == DeltaOp::silu ? gate[i] : 1);
     }
-    if (down_ == 0) storeRun(op_.output.row<bf16>(sequence_.firstRow + row) + head_ * kSize + column_, output);
+    if (lane_ < kAcross) storeRun(op_.output.row<bf16>(sequence_.firstRow + row) + inputColumn(), output);
   }
 
   const DeltaOp& op_;
@@ -213,17 +246,15 @@ class Recurrence {
   const Sequence sequence_;
   const int head_;
   Shared& shared_;
-  const int warp_ = uniform(threadIdx.x / kWarp), lane_ = threadIdx.x % kWarp;
-  const int channel_ = lane_ % kChannelLanes * kLaneChannels;
-  const int down_ = lane_ / kLanesAcross, column_ = (warp_ * kLanesAcross + lane_ % kLanesAcross) * kColumns;
-  Columns state_[kKeys] = {};
-  Channels recent_[kDeltaRecentRows] = {};
-  Run<float, kLaneChannels> weights_[kDeltaTaps];  // the taps, or the decays' biases and then their rate
-  Columns gains_;
+  const int role_ = uniform(threadIdx.x / kWarp), lane_ = threadIdx.x % kWarp;
+  const int across_ = threadIdx.x % kAcross, down_ = threadIdx.x / kAcross % kDown;
+  const bool holdsState_ = kAcross == kWarp || threadIdx.x < kAcross * kDown;  // a small head leaves threads over
+  Four state_[kKeys] = {};
+  Raw recent_[kDeltaRecentRows] = {};
 };
 
 template <int kSize>
-__global__ void __launch_bounds__(kWarps* kWarp) recur(const __grid_constant__ Parameters parameters) {
+__global__ void __launch_bounds__(kWarps* kWarp, 2) recur(const __grid_constant__ Parameters parameters) {
   auto& shared = *reinterpret_cast<typename Recurrence<kSize>::Shared*>(dynamicSharedMemory());
   letNextKernelStart();
   const int index = blockIdx.x / parameters.op.heads;

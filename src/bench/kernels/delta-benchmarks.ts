@@ -12,7 +12,7 @@ const SUITES: Record<DeviceOptions["kind"], { shapes: DeltaCase[]; batches: Batc
   // Qwen3-Next, Qwen3.5-9B and Kimi-Linear.
   cuda: {
     shapes: [{ keyHeads: 16, heads: 32, headSize: 128 }, { keyHeads: 32, heads: 32, headSize: 128, kda: true }],
-    batches: [[1, 1], [16, 1], [64, 1], [256, 1], [1, 4], [1, 8], [1, 16], [1, 32], [1, 64], [1, 512], [1, 4096], [1, 16384], [32, 128]],
+    batches: [[1, 1], [16, 1], [64, 1], [256, 1], [1, 4], [1, 8], [1, 16], [1, 32], [1, 64], [1, 512], [1, 4096], [1, 16384], [32, 16], [32, 128]],
   },
   // Qwen3.5-0.8B.
   cpu: { shapes: [{ keyHeads: 16, heads: 16, headSize: 128 }], batches: [[1, 1], [16, 1], [1, 512]] },
