@@ -55,7 +55,7 @@ export class OutputProjection {
     const zeros = leadingZeros(source, columns);
     this.linear = new RowParallelLinear(shard, source, columns);
     this.width = lengthOf(columns);
-    this.padded = zeros > 0 ? shard.zeroedActivations(zeros + this.width) : undefined;
+    this.padded = zeros > 0 ? shard.paddedActivations(zeros, this.width) : undefined;
   }
 
   /** `writeHeads` records the op that fills its argument. */

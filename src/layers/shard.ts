@@ -29,8 +29,8 @@ export interface Shard {
   cache: { pool: CachePool; dtype: DType; blockSize: number; scales: KvScales[] };
   /** Recurrent state: a row for each slot. */
   states: CachePool;
-  /** Activations for a full step, outside the arena and zero until written. One tensor serves each width. */
-  zeroedActivations(columns: number): Tensor;
+  /** Activations for a full step, outside the arena, behind columns that stay zero. Equal requests share a tensor. */
+  paddedActivations(zeros: number, width: number): Tensor;
   /** Allocates nothing: building another stage's layer with it only checks that layer's tensors. */
   readonly elsewhere?: Shard;
 }

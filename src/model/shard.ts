@@ -34,7 +34,7 @@ export function createShard(
   stage = ALONE,
 ): Shard {
   const memory = new DeviceMemory(device);
-  const zeroed = new Map<number, Tensor>();
+  const padded = new Map<string, Tensor>();
   const checksOthers = stage.size > 1 && !plan.source.dummy;
   return {
     group,
@@ -51,9 +51,10 @@ export function createShard(
       scales: [],
     },
     states: new CachePool(),
-    zeroedActivations(columns: number): Tensor {
-      const tensor = zeroed.get(columns) ?? memory.zeros(plan.dtype, plan.limits.tokens, columns);
-      zeroed.set(columns, tensor);
+    paddedActivations(zeros: number, width: number): Tensor {
+      const key = `${zeros} ${width}`;
+      const tensor = padded.get(key) ?? memory.zeros(plan.dtype, plan.limits.tokens, zeros + width);
+      padded.set(key, tensor);
       return tensor;
     },
     elsewhere: checksOthers ? createShard(absentDevice(device.traits()), plan, group, checkpoint, format) : undefined,
