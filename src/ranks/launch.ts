@@ -68,7 +68,8 @@ export async function launch(ranks: RankGroup, options: EngineOptions, nodes?: N
   if (nodes) {
     const weights = await fingerprintWeights(plan.source);
     const drafterWeights = plan.drafter && (await fingerprintWeights(plan.drafter));
-    requireAgreement(await nodes.share({ version, ...topology, device: kind, ...plan, weights, drafterWeights }));
+    const settings = { version, ...topology, device: kind, blockCount: options.blockCount, ...plan };
+    requireAgreement(await nodes.share({ ...settings, weights, drafterWeights }));
   }
 
   const membership = await formGroups(ranks, topology, placement, nodes);
@@ -97,7 +98,8 @@ export async function launch(ranks: RankGroup, options: EngineOptions, nodes?: N
   requireAgreement(await share({ kernels: traits.kernels }));
 
   const rooms = await share(findRoom(options, placement, plan, reports, availableMemoryBytes()));
-  const size = sizeCaches(options, kind, plan, rooms.flat());
+  // Node 0 hands out the blocks and slots, so its counts hold everywhere.
+  const [size] = await share(sizeCaches(options, kind, plan, rooms.flat()));
   const { blockCount, stateCount, maxModelLength } = size;
   if (maxModelLength < plan.maxModelLength) {
     logger.warn(

@@ -89,6 +89,16 @@ test("nodes that differ in their weights and settings all say how", async () => 
   }
 });
 
+test("nodes that are given different sizes of KV cache say so", async () => {
+  const nodes = await planNodes(folder, 2, ["-pp", "2"]);
+  const both = ["64", "8"].map((blocks, node) => nodes.spawn(node, folder, ["--num-gpu-blocks-override", blocks]));
+  for (const node of both) {
+    await expect.poll(node.log, PATIENCE).toMatch(/differ|Serving|is ready/);
+    expect(node.log()).toContain("differ: --num-gpu-blocks-override is 64 on node 0 and 8 on node 1");
+    expect(await node.exited).toBe(1);
+  }
+});
+
 test("several nodes do not start without a secret", async () => {
   const flags = [...ON_CPU, "--port", "0", "-pp", "2", "--nnodes", "2"];
   const cli = spawnCli(["serve", folder, ...flags], { env: { OCTAVO_NODE_SECRET: "too short" } });

@@ -17,6 +17,7 @@ const NAMES: Readonly<Record<string, string>> = {
   vectorInputs: "--block-activation-scales vector",
   kvCache: "--kv-cache-dtype",
   blockSize: "--block-size",
+  blockCount: "--num-gpu-blocks-override",
   maxModelLength: "--max-model-len",
   eager: "--enforce-eager",
   expertParallel: "--enable-expert-parallel",
