@@ -59,9 +59,11 @@ export async function inspect(flags: InspectFlags): Promise<void> {
   const settings = engineSettings(flags);
   const { topology } = settings;
   const model = await findModel(flags, logger, true);
-  const { source, summary } = model;
+  const { source, drafter, summary } = model;
   // Stored headers say which modules are quantised. Without them, all that the config's format covers are taken to be.
-  source.dummy = flags.loadFormat === "dummy" || source.folder === undefined || !(await holdsWeights(source.folder));
+  for (const each of drafter ? [source, drafter] : [source]) {
+    each.dummy = flags.loadFormat === "dummy" || each.folder === undefined || !(await holdsWeights(each.folder));
+  }
 
   const placement = await placeRanks(settings, async (): Promise<CudaProbe> => {
     const count = Math.max(settings.ranks, ...(flags.deviceIds ?? []).map((index) => index + 1));

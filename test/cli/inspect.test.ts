@@ -62,6 +62,14 @@ test("reads each module's format from a folder, and gives the context that serve
   expect((await serve(folders[1], flags)).log()).toContain(`"maxModelLength":${mixed.maxModelLength},`);
 });
 
+test("reads a draft model's headers too", async () => {
+  const edit = (tensors: Map<string, unknown>) => void tensors.delete("model.norm.weight");
+  const drafter = JSON.stringify({ model: await writeQuickModel({ edit }) });
+  const cli = spawnCli(["inspect", await writeQuickModel(), "--device", "cpu", "-sc", drafter]);
+  expect(await cli.exited).toBe(1);
+  expect(cli.log()).toContain("--speculative-config: The checkpoint lacks tensor model.norm.weight");
+});
+
 test("shows what a model that does not fit would need, and fails", async () => {
   const cli = spawnCli(["inspect", "llama-3.1-8b", "--card", "12GiB"]);
   expect(await cli.exited).toBe(1);
