@@ -9,6 +9,15 @@ export function isJsonObject(value: unknown): value is JsonObject {
   return typeof value === "object" && value !== null && !Array.isArray(value);
 }
 
+/** Undefined if the text is not JSON. */
+export function tryJson(text: string): unknown {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return undefined;
+  }
+}
+
 /** Python writes bare Infinity and NaN, which only JSON5 reads; but JSON5 would take seconds over a tokenizer. */
 function parsePythonJson(text: string): unknown {
   try {

@@ -1,13 +1,13 @@
 import { existsSync } from "node:fs";
 import { Command, InvalidArgumentError, Option } from "commander";
-import type { JsonObject } from "../checkpoint/json.js";
+import { type JsonObject, tryJson } from "../checkpoint/json.js";
 import { DEFAULT_MAX_QUEUED_REQUESTS } from "../http/limits.js";
 import { MAX_TOP_LOGPROBS } from "../program/step-layout.js";
 import { METHOD_NAMES } from "../quant/method-names.js";
 import { REASONING_PARSERS, type ReasoningParserName } from "../text/reply/reasoning.js";
 import { TOOL_PARSER_NAMES, type ToolParserName } from "../text/tools/formats.js";
 import { addEngineFlags, choice, type EngineFlags, settleEngineFlags } from "./engine-flags.js";
-import { integerFrom, listOf, mergedJson, numberWhere, tryJson } from "./values.js";
+import { integerFrom, listOf, mergedJson, numberWhere } from "./values.js";
 
 export const DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct";
 

@@ -1,7 +1,7 @@
 /** Parsers for the values of flags. */
 
 import { InvalidArgumentError } from "commander";
-import { isJsonObject, type JsonObject } from "../checkpoint/json.js";
+import { isJsonObject, type JsonObject, tryJson } from "../checkpoint/json.js";
 
 type Parser<T> = (text: string) => T;
 
@@ -21,15 +21,6 @@ export function numberWhere(isValid: (value: number) => boolean, expected: strin
 export function integerFrom(least: number, most = 2 ** 31 - 1): Parser<number> {
   const isValid = (value: number): boolean => Number.isInteger(value) && value >= least && value <= most;
   return numberWhere(isValid, `a whole number from ${least} to ${most}`);
-}
-
-/** Undefined if the text is not JSON. */
-export function tryJson(text: string): unknown {
-  try {
-    return JSON.parse(text);
-  } catch {
-    return undefined;
-  }
 }
 
 export function jsonObject(text: string): JsonObject {

@@ -3,7 +3,6 @@ import type { Checkpoint } from "../checkpoint/checkpoint.js";
 import { Config } from "../checkpoint/config.js";
 import { DummyCheckpoint } from "../checkpoint/dummy.js";
 import { openCheckpoint } from "../checkpoint/folder.js";
-import { buildDrafter } from "../drafters/build.js";
 import { UserError } from "../errors.js";
 import type { RankGroup, Shard } from "../layers/shard.js";
 import type { DeviceTraits, NativeDevice } from "../program/addon.js";
@@ -12,6 +11,7 @@ import { recognizeFormat } from "../quant/recognize.js";
 import { runTransfers, type Transfer } from "../quant/transfer.js";
 import { absentDevice } from "./absent-device.js";
 import type { Footprint, LoadedModel, ModelPlan, ModelSource, StepRunner } from "./api.js";
+import { buildDrafter } from "./drafter.js";
 import { Programs } from "./programs.js";
 import { ALONE, createShard } from "./shard.js";
 

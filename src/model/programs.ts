@@ -1,5 +1,4 @@
 import type { Drafter } from "../drafters/drafter.js";
-import { passLimits, withPasses } from "../drafters/passes.js";
 import type { Decoder } from "../layers/decoder.js";
 import type { Shard } from "../layers/shard.js";
 import type { NativeDevice } from "../program/addon.js";
@@ -11,6 +10,7 @@ import type { StepLimits } from "../program/step-layout.js";
 import { denseTensor } from "../program/tensors.js";
 import { type WeightTraffic, weightTrafficOf } from "../program/weight-traffic.js";
 import type { ModelPlan, StepRunner } from "./api.js";
+import { passLimits, withPasses } from "./passes.js";
 import { ProgramSet } from "./program-set.js";
 import { estimateScratch } from "./scratch.js";
 

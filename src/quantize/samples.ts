@@ -1,8 +1,7 @@
 /** The text for calibration and evaluation. */
 
 import { readFile } from "node:fs/promises";
-import { isJsonObject } from "../checkpoint/json.js";
-import { tryJson } from "../cli/values.js";
+import { isJsonObject, tryJson } from "../checkpoint/json.js";
 import { UserError } from "../errors.js";
 import type { Tokenizer } from "../text/tokenizer.js";
 

@@ -1,6 +1,5 @@
-import { isJsonObject } from "../../checkpoint/json.js";
+import { isJsonObject, tryJson } from "../../checkpoint/json.js";
 import type { Part } from "../../text/reply/parts.js";
-import { parseOrUndefined } from "../../text/reply/scanner.js";
 import type { ApiError } from "../errors.js";
 import { BlockFormat, namedEvent } from "../generation/block-format.js";
 import type { Delta, Finish, Usage } from "../generation/task.js";
@@ -66,7 +65,7 @@ export class MessageFormat extends BlockFormat {
 /** `input` must be an object, so arguments that were cut off or are malformed give an empty one. */
 function contentBlock({ kind, text, call }: Part): object {
   if (!call) return kind === "text" ? { type: "text", text } : { type: "thinking", thinking: text, signature: "" };
-  const input = parseOrUndefined(text);
+  const input = tryJson(text);
   return { type: "tool_use", id: call.id, name: call.name, input: isJsonObject(input) ? input : {} };
 }
 

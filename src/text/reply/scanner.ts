@@ -1,3 +1,4 @@
+import { tryJson } from "../../checkpoint/json.js";
 import type { Steps } from "../pacing.js";
 import { firstPossibleStart } from "../stop-strings.js";
 
@@ -108,7 +109,7 @@ export class Scanner {
     yield* this.jsonValue((piece) => {
       literal += piece;
     });
-    return parseOrUndefined(literal) as string | undefined;
+    return tryJson(literal) as string | undefined;
   }
 
   #take(length: number): string {
@@ -116,13 +117,5 @@ export class Scanner {
     this.text = this.text.slice(length);
     if (this.recording !== undefined) this.recording += taken;
     return taken;
-  }
-}
-
-export function parseOrUndefined(json: string): unknown {
-  try {
-    return JSON.parse(json);
-  } catch {
-    return undefined;
   }
 }

@@ -1,7 +1,8 @@
 /** Reads Qwen3-Coder's calls, whose values are bare text, into JSON that has the types of the tool's schema. */
 
+import { tryJson } from "../../checkpoint/json.js";
 import type { Steps } from "../pacing.js";
-import { parseOrUndefined, type Scanner } from "../reply/scanner.js";
+import type { Scanner } from "../reply/scanner.js";
 import type { CallSink } from "./formats.js";
 import { NAME } from "./json-calls.js";
 import { isFreeText, isTextOrNull, jsonType, parameterSchema, textChoices, typesOf } from "./parameter-types.js";
@@ -81,7 +82,7 @@ function* acceptNull(scanner: Scanner): Steps<boolean> {
 /** JSON is passed on as written, so a long integer keeps its digits. What the schema rules out stays a string. */
 function typed(text: string, types: Set<string>): string {
   const json = PYTHON_WORDS.get(text.trim()) ?? text.trim();
-  const value = parseOrUndefined(json);
+  const value = tryJson(json);
   if (value === undefined || typeof value === "string") return JSON.stringify(text);
   return types.has("string") && !types.has(jsonType(value)) ? JSON.stringify(text) : json;
 }

@@ -2,19 +2,19 @@ import type { Architecture } from "../architectures/architecture.js";
 import { readArchitecture } from "../architectures/registry.js";
 import type { Checkpoint } from "../checkpoint/checkpoint.js";
 import { Config } from "../checkpoint/config.js";
+import { type Drafter, lookupDrafter, modelDrafter } from "../drafters/drafter.js";
+import { EAGLE3_SKIPPED, eagle3Head } from "../drafters/eagle3.js";
+import { headDrafter } from "../drafters/head.js";
+import { mtpHead } from "../drafters/mtp.js";
 import { UserError } from "../errors.js";
 import type { Decoder } from "../layers/decoder.js";
 import type { Shard } from "../layers/shard.js";
-import type { ModelPlan, ModelSource } from "../model/api.js";
-import { readingFrom } from "../model/shard.js";
 import type { Format } from "../quant/format.js";
 import { ATTENTION_SCALE_NAMES } from "../quant/kv-scales.js";
 import { recognizeFormat } from "../quant/recognize.js";
 import type { Transfer } from "../quant/transfer.js";
-import { type Drafter, lookupDrafter, modelDrafter } from "./drafter.js";
-import { EAGLE3_SKIPPED, eagle3Head } from "./eagle3.js";
-import { headDrafter } from "./head.js";
-import { mtpHead } from "./mtp.js";
+import type { ModelPlan, ModelSource } from "./api.js";
+import { readingFrom } from "./shard.js";
 
 /** The model that is drafted for. */
 export interface Target {

@@ -1,4 +1,3 @@
-import type { StepRunner } from "../model/api.js";
 import {
   HEADER_WORDS,
   Header,
@@ -9,6 +8,7 @@ import {
   SequenceField,
   type StepLimits,
 } from "../program/step-layout.js";
+import type { StepRunner } from "./api.js";
 
 /** A sequence that drafts takes two of the step's outputs or more, and one row of a pass. */
 export function passLimits(limits: StepLimits): StepLimits {
