@@ -28,6 +28,10 @@ export function elementCount(shape: readonly number[]): number {
   return shape.reduce((product, size) => product * size, 1);
 }
 
+export function byteCount({ dtype, shape }: Pick<StoredTensor, "dtype" | "shape">): number {
+  return elementCount(shape) * STORED_BYTES[dtype];
+}
+
 function rectangleBytes({ dtype }: StoredTensor, rows: Range, columns: Range): number {
   return lengthOf(rows) * lengthOf(columns) * STORED_BYTES[dtype];
 }
@@ -116,7 +120,7 @@ export function widen(dtype: StoredType, bytes: Uint8Array): Float32Array {
 
 /** Reads the whole of a small tensor: a bias, a norm's weights or scales. */
 export function readFloats({ dtype, shape, source, position }: StoredTensor): Float32Array {
-  const bytes = new Uint8Array(elementCount(shape) * STORED_BYTES[dtype]);
+  const bytes = new Uint8Array(byteCount({ dtype, shape }));
   source.readSync(position, bytes);
   return widen(dtype, bytes);
 }

@@ -1,10 +1,9 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { INDEX_FILE, listWeightFiles, SINGLE_FILE } from "../checkpoint/folder.js";
-import { type ResolveOptions, resolveModelFolder } from "../checkpoint/hub/resolve.js";
-import { UserError } from "../errors.js";
+import type { ResolveOptions } from "../checkpoint/hub/resolve.js";
 import type { ModelSource } from "../model/api.js";
-import { findInCatalogue, listCatalogue } from "../model/catalogue.js";
+import { findFolder } from "../model/find-folder.js";
 import { readModelSource } from "../model/source.js";
 import { summarizeModel } from "../model/summary.js";
 import { loadAddon } from "../program/addon.js";
@@ -36,27 +35,6 @@ async function refuseHopelessDownload(flags: ServeFlags, folder: string, drafter
   const placement = await placeRanks(settings, async () => loadAddon().probeCuda());
   const machine = { placement, hostBytes: totalMemoryBytes(), runtimeBytes: (): number => 0 };
   (await estimateStart(settings, model, machine, [settings.node])).fit();
-}
-
-/** With `dummy`, it fetches no weights, and a catalogue model needs no folder. */
-async function findFolder(
-  name: string,
-  dummy: boolean,
-  options: Omit<ResolveOptions, "weights">,
-): Promise<string | undefined> {
-  const known = existsSync(name) ? undefined : findInCatalogue(name);
-  if (known && dummy) return undefined;
-  const hubName = known && !name.includes("/") ? known.hubId : name;
-  const folder = await resolveModelFolder(hubName, { ...options, weights: !dummy }).catch((error) => {
-    if (!(error instanceof UserError) || !dummy || name.includes("/")) throw error;
-    throw new UserError(
-      `${error.message} The catalogue has ${listCatalogue()
-        .map((entry) => entry.name)
-        .join(", ")}.`,
-    );
-  });
-  if (existsSync(join(folder, "config.json"))) return folder;
-  throw new UserError(`${folder} has no config.json. Name the folder of a model in transformers' layout, or a hub id.`);
 }
 
 async function findDrafter(flags: ServeFlags, logger: Logger, dummy: boolean): Promise<ModelSource | undefined> {

@@ -1,9 +1,9 @@
-import { span } from "../checkpoint/range.js";
 import { ColumnParallelLinear } from "../layers/linear.js";
 import type { Shard } from "../layers/shard.js";
 import type { Norm, Tensor } from "../program/ops.js";
 import type { Recorder } from "../program/recorder.js";
 import { sliceColumns } from "../program/tensors.js";
+import { wholePiece } from "../quant/layout.js";
 import type { StoredLinear } from "../quant/reader.js";
 import type { Drafter } from "./drafter.js";
 
@@ -50,6 +50,5 @@ export function joinRows(recorder: Recorder, width: number, ...parts: [rows: Ten
 
 /** Every rank computes all of it, which costs less than a collective. */
 export function replicatedLinear(shard: Shard, source: StoredLinear): ColumnParallelLinear {
-  const pieces = [{ source, rows: span(0, source.rows), targetRow: 0 }];
-  return new ColumnParallelLinear(shard, { rows: source.rows, pieces });
+  return new ColumnParallelLinear(shard, { rows: source.rows, pieces: [wholePiece(source)] });
 }

@@ -1,8 +1,6 @@
 import { createHash } from "node:crypto";
-import { join } from "node:path";
 import pLimit from "p-limit";
-import { listWeightFiles } from "../checkpoint/folder.js";
-import { SafetensorsFile } from "../checkpoint/safetensors.js";
+import { openCheckpoint } from "../checkpoint/folder.js";
 import { elementCount, type StoredTensor } from "../checkpoint/stored-tensor.js";
 import type { ModelSource } from "./api.js";
 
@@ -24,14 +22,8 @@ async function describe({ name, dtype, shape, source, position }: StoredTensor<s
  */
 export async function fingerprintWeights({ folder, dummy }: ModelSource): Promise<string | undefined> {
   if (dummy || folder === undefined) return undefined;
-  const descriptions: string[][] = [];
-  for (const name of await listWeightFiles(folder)) {
-    const file = new SafetensorsFile(join(folder, name));
-    try {
-      descriptions.push(await pLimit(PARALLEL_READS).map(file.listTensors(), describe));
-    } finally {
-      file.close();
-    }
-  }
-  return createHash("sha256").update(descriptions.flat().sort().join("\n")).digest("hex").slice(0, 16);
+  const checkpoint = await openCheckpoint(folder);
+  const reading = pLimit(PARALLEL_READS).map(checkpoint.list(), describe);
+  const descriptions = await reading.finally(() => checkpoint.close());
+  return createHash("sha256").update(descriptions.sort().join("\n")).digest("hex").slice(0, 16);
 }

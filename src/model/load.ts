@@ -5,7 +5,7 @@ import { DummyCheckpoint } from "../checkpoint/dummy.js";
 import { openCheckpoint } from "../checkpoint/folder.js";
 import { UserError } from "../errors.js";
 import type { RankGroup, Shard } from "../layers/shard.js";
-import type { DeviceTraits, NativeDevice } from "../program/addon.js";
+import type { NativeDevice } from "../program/addon.js";
 import { ATTENTION_SCALE_NAMES, describeKvScales } from "../quant/kv-scales.js";
 import { recognizeFormat } from "../quant/recognize.js";
 import { runTransfers, type Transfer } from "../quant/transfer.js";
@@ -85,12 +85,7 @@ export function loadModel(
   });
 }
 
-/** What `loadModel` would take on a device with these traits. */
-export function measureModel(
-  traits: DeviceTraits,
-  plan: ModelPlan,
-  group: RankGroup,
-  stage: RankGroup,
-): Promise<Footprint> {
-  return buildModel(absentDevice(traits), plan, [group, stage], async ({ footprint }) => footprint);
+/** What `loadModel` would take. */
+export function measureModel(plan: ModelPlan, group: RankGroup, stage: RankGroup): Promise<Footprint> {
+  return buildModel(absentDevice(), plan, [group, stage], async ({ footprint }) => footprint);
 }

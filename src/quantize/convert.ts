@@ -3,7 +3,7 @@
 import { statfs } from "node:fs/promises";
 import { Piscina } from "piscina";
 import { lengthOf, type Range } from "../checkpoint/range.js";
-import { elementCount, STORED_BYTES, type StoredTensor } from "../checkpoint/stored-tensor.js";
+import { byteCount, STORED_BYTES, type StoredTensor } from "../checkpoint/stored-tensor.js";
 import { CheckpointWriter, type PlannedTensor } from "../checkpoint/writer.js";
 import { UserError } from "../errors.js";
 import { inLanes } from "../lanes.js";
@@ -12,7 +12,7 @@ import { TILES } from "../quant/scales.js";
 import type { Calibration } from "./calibrate.js";
 import { fp8Scale, type Rounded } from "./rounding.js";
 import type { Module } from "./survey.js";
-import { type BandedTensor, TARGETS, type Target, type TargetName } from "./targets.js";
+import { TARGETS, type Target, type TargetName } from "./targets.js";
 import type { Band, RoundingTask } from "./worker.js";
 
 const BAND_WEIGHTS = 2 ** 21;
@@ -50,10 +50,6 @@ function* copies(tensors: readonly StoredTensor<string>[]): Generator<[StoredTen
   for (const tensor of tensors) for (const part of cut(tensor.bytes ?? 0, COPY_BYTES)) yield [tensor, part];
 }
 
-function bytesOf({ dtype, shape }: Omit<BandedTensor, "name">): number {
-  return elementCount(shape) * STORED_BYTES[dtype];
-}
-
 function notFinite({ weight }: Module): UserError {
   return new UserError(`Tensor ${weight.name} holds NaN or infinity, so it cannot be quantised`);
 }
@@ -80,7 +76,7 @@ class Converter {
     const passes = this.target.needsLargest ? 2 : 1;
     this.totalBytes =
       job.copied.reduce((sum, tensor) => sum + (tensor.bytes ?? 0), 0) +
-      passes * this.modules.reduce((sum, { weight }) => sum + bytesOf(weight), 0);
+      passes * this.modules.reduce((sum, { weight }) => sum + byteCount(weight), 0);
   }
 
   async writeTo(folder: string): Promise<number> {
@@ -94,7 +90,7 @@ class Converter {
       ...this.modules.flatMap((module) =>
         [target.codes(module), target.scales(module) ?? []]
           .flat()
-          .map((tensor) => ({ ...tensor, name: `${module.name}.${tensor.name}`, bytes: bytesOf(tensor) })),
+          .map((tensor) => ({ ...tensor, name: `${module.name}.${tensor.name}`, bytes: byteCount(tensor) })),
       ),
       ...constants.map(([name]) => ({ name, dtype: "F32", shape: [1], bytes: STORED_BYTES.F32 })),
     ];
@@ -180,7 +176,7 @@ class Converter {
       // A band starts where the tensor of the rows above it would end.
       const above = this.target[part]({ rows: rows.start, columns: module.columns });
       if (above)
-        await this.writer.write(`${module.name}.${above.name}`, rows.start > 0 ? bytesOf(above) : 0, rounded[part]);
+        await this.writer.write(`${module.name}.${above.name}`, rows.start > 0 ? byteCount(above) : 0, rounded[part]);
     }
   }
 }

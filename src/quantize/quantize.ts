@@ -1,11 +1,9 @@
-import { existsSync } from "node:fs";
 import { Config } from "../checkpoint/config.js";
-import { resolveModelFolder } from "../checkpoint/hub/resolve.js";
 import { UserError } from "../errors.js";
 import type { Shard } from "../layers/shard.js";
 import { absentDevice } from "../model/absent-device.js";
 import type { ModelSource } from "../model/api.js";
-import { findInCatalogue } from "../model/catalogue.js";
+import { findFolder } from "../model/find-folder.js";
 import { buildModel } from "../model/load.js";
 import { ALONE } from "../model/shard.js";
 import { readModelSource } from "../model/source.js";
@@ -39,8 +37,6 @@ export interface QuantizeOptions {
 /** Results go to standard output, and everything else here. */
 const logger = { info: console.error, warn: console.error };
 
-const NO_DEVICE = { name: "", kernels: "", fp8Activations: false, wideActivationRows: 0, graphs: false };
-
 async function withProgress<T>(
   label: string,
   work: (onProgress: (fraction: number) => void) => Promise<T>,
@@ -62,7 +58,7 @@ async function readUnquantized(folder: string): Promise<ModelSource> {
 
 /** Checks every tensor as a server's start would. The checkpoint is open during `use`. */
 function withShard<T>(source: ModelSource, use: (shard: Shard) => Promise<T>): Promise<T> {
-  return buildModel(absentDevice(NO_DEVICE), planScoring(source), [ALONE, ALONE], ({ shard }) => use(shard));
+  return buildModel(absentDevice(), planScoring(source), [ALONE, ALONE], ({ shard }) => use(shard));
 }
 
 type TextJob = Omit<Scoring, "onProgress">;
@@ -91,19 +87,19 @@ async function reportPerplexity(when: string, source: ModelSource, job: TextJob)
   console.log(`Perplexity ${when}: ${perplexity.toFixed(3)} (${tokens} tokens, ${job.device.kind})`);
 }
 
-function findFolder(input: string, { revision, downloadDir }: QuantizeOptions): Promise<string> {
-  const known = existsSync(input) || input.includes("/") ? undefined : findInCatalogue(input);
-  const download = { revision, downloadDir, weights: true, logger, checkConfig: readUnquantized };
-  return resolveModelFolder(known?.hubId ?? input, download);
-}
-
 /** Everything that can be refused quickly is, before the slow work starts. */
 async function fill(
   input: string,
   to: string,
   options: QuantizeOptions,
 ): Promise<WrittenModel & { evaluation?: TextJob }> {
-  const from = await findFolder(input, options);
+  const { revision, downloadDir } = options;
+  const from = (await findFolder(input, false, {
+    revision,
+    downloadDir,
+    logger,
+    checkConfig: readUnquantized,
+  })) as string;
   const source = await readUnquantized(from);
   const result = await withShard(source, async (shard) => {
     const calibrating = await readTextJob(options.calibration, source, options);

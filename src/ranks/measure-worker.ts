@@ -5,9 +5,6 @@ import type { Footprint, ModelPlan } from "../model/api.js";
 import { measureModel } from "../model/load.js";
 import type { RankPlace } from "./topology.js";
 
-/** The largest step needs the most memory with 16-bit activations, which every device can run. */
-const TRAITS = { name: "", kernels: "", fp8Activations: false, wideActivationRows: 0, graphs: false };
-
 export interface MeasureTask extends RankPlace {
   plan: ModelPlan;
 }
@@ -15,7 +12,7 @@ export interface MeasureTask extends RankPlace {
 /** A UserError would lose its class between threads, so its message is returned. */
 export default async function measureRank({ plan, tensor, pipeline }: MeasureTask): Promise<Footprint | string> {
   try {
-    return await measureModel(TRAITS, plan, tensor, pipeline);
+    return await measureModel(plan, tensor, pipeline);
   } catch (error) {
     if (error instanceof UserError) return error.message;
     throw error;

@@ -5,7 +5,7 @@ import { queueSteps } from "../../src/ranks/queued-steps.js";
 import { listGroups } from "../../src/ranks/topology.js";
 import { scratchFolder, serve } from "../e2e/helpers.js";
 import { writeTestCheckpoint } from "../support/checkpoints.js";
-import { GPU_TRAITS, ListingDevice, testPlan } from "../support/listing-device.js";
+import { ListingDevice, testPlan } from "../support/listing-device.js";
 import { scalar } from "../support/stored-tensors.js";
 import { CRAMPED, mixedReplies } from "./support.js";
 
@@ -23,7 +23,7 @@ describe("a stage", () => {
   test("holds its own layers, and a tied embedding only at the two ends", async () => {
     const source = await readModelSource({ name: "llama-3.2-1b", dummy: true });
     const plan = testPlan(source, { dtype: "bf16" });
-    const stages = await Promise.all([0, 1, 2].map((rank) => measureModel(GPU_TRAITS, plan, ALONE, { rank, size: 3 })));
+    const stages = await Promise.all([0, 1, 2].map((rank) => measureModel(plan, ALONE, { rank, size: 3 })));
     const [table, layer] = [128_256 * 2048 * 2, (3072 + 2048 + 3 * 8192) * 2048 * 2];
     expect(stages.flatMap(({ layers }) => [layers.start, layers.end])).toEqual([0, 6, 6, 11, 11, 16]);
     for (const [stage, bytes] of [table + 6 * layer, 5 * layer, 5 * layer + table].entries()) {
