@@ -1,6 +1,6 @@
 import type { Config } from "../checkpoint/config.js";
 import { type HeadShape, type QueryKeyValue, stackedHeads } from "../layers/attention.js";
-import type { StoredLinear } from "../quant/reader.js";
+import type { StoredLinear } from "../quant/stored-linear.js";
 import type { Architecture } from "./architecture.js";
 import { gptFamily } from "./gpt2.js";
 

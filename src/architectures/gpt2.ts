@@ -5,7 +5,7 @@ import { ACTIVATIONS, Mlp } from "../layers/mlp.js";
 import { layerNorm } from "../layers/norm.js";
 import type { Shard } from "../layers/shard.js";
 import { Vocabulary } from "../layers/vocabulary.js";
-import type { StoredLinear } from "../quant/reader.js";
+import type { StoredLinear } from "../quant/stored-linear.js";
 import { type Architecture, checkWidth, HEAD_LIMIT, LAYER_LIMIT } from "./architecture.js";
 
 /** How a family that uses GPT-2's tensor names differs from it. */

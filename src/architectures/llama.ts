@@ -5,7 +5,8 @@ import type { MoeSpec } from "../layers/moe.js";
 import { readRope } from "../layers/rope.js";
 import type { Shard } from "../layers/shard.js";
 import type { Norm } from "../program/ops.js";
-import type { ModuleReader, StoredLinear } from "../quant/reader.js";
+import type { ModuleReader } from "../quant/reader.js";
+import type { StoredLinear } from "../quant/stored-linear.js";
 import { type Architecture, checkWidth, HEAD_LIMIT } from "./architecture.js";
 import { type BlockBuilder, Stack } from "./stack.js";
 

@@ -6,7 +6,7 @@ import type { HeadRows } from "../layers/head-rows.js";
 import { rmsNorm } from "../layers/norm.js";
 import type { Shard } from "../layers/shard.js";
 import { DELTA_HEAD_SIZES, DELTA_TAPS } from "../program/ops.js";
-import type { StoredLinear } from "../quant/reader.js";
+import type { StoredLinear } from "../quant/stored-linear.js";
 import { type Architecture, HEAD_LIMIT, readRecurrentLayers } from "./architecture.js";
 import { llamaAttention, llamaBiases, llamaMlp } from "./llama.js";
 import { QWEN_MAX_POSITIONS } from "./qwen2.js";

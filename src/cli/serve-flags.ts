@@ -9,7 +9,7 @@ import { TOOL_PARSER_NAMES, type ToolParserName } from "../text/tools/formats.js
 import { addEngineFlags, choice, type EngineFlags, settleEngineFlags } from "./engine-flags.js";
 import { integerFrom, listOf, mergedJson, numberWhere } from "./values.js";
 
-export const DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct";
+const DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 export interface ServeFlags extends EngineFlags {
   model: string;

@@ -4,7 +4,7 @@ import type { Norm, Tensor } from "../program/ops.js";
 import type { Recorder } from "../program/recorder.js";
 import { sliceColumns } from "../program/tensors.js";
 import { wholePiece } from "../quant/layout.js";
-import type { StoredLinear } from "../quant/reader.js";
+import type { StoredLinear } from "../quant/stored-linear.js";
 import type { Drafter } from "./drafter.js";
 
 /** A layer on top of the model. From the features of one position and the token at the next, it guesses a third. */

@@ -2,7 +2,7 @@ import { lengthOf, span } from "../checkpoint/range.js";
 import type { AttentionOp, Norm, Tensor } from "../program/ops.js";
 import type { Recorder } from "../program/recorder.js";
 import { readKvScales, UNIT_KV_SCALES } from "../quant/kv-scales.js";
-import type { StoredLinear } from "../quant/reader.js";
+import type { StoredLinear } from "../quant/stored-linear.js";
 import type { Block } from "./decoder.js";
 import { type HeadRows, headPieces, listHeads } from "./head-rows.js";
 import { ColumnParallelLinear } from "./linear.js";

@@ -18,7 +18,7 @@ export type DecoderLayer = readonly Block[];
 export type LayerBuilder = (shard: Shard, layer: number) => DecoderLayer;
 
 /** As even as can be. Later stages get the shorter runs, since the last also has the head. */
-export function layersOfStage(layerCount: number, { rank, size }: RankGroup): Range {
+function layersOfStage(layerCount: number, { rank, size }: RankGroup): Range {
   if (size > layerCount) {
     throw new UserError(`Each stage needs a layer. Lower --pipeline-parallel-size to ${layerCount} or less.`);
   }

@@ -2,7 +2,7 @@ import { lengthOf, span } from "../checkpoint/range.js";
 import { DELTA_TAPS, type DeltaOp, deltaSlotColumns, type Norm, type Tensor } from "../program/ops.js";
 import type { Recorder } from "../program/recorder.js";
 import { wholePiece } from "../quant/layout.js";
-import type { StoredLinear } from "../quant/reader.js";
+import type { StoredLinear } from "../quant/stored-linear.js";
 import type { Block } from "./decoder.js";
 import { type HeadRows, headPieces, listHeads } from "./head-rows.js";
 import { splitHeads } from "./partition.js";

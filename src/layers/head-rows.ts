@@ -1,6 +1,6 @@
 import { lengthOf, type Range, span } from "../checkpoint/range.js";
 import type { Piece } from "../quant/layout.js";
-import type { StoredLinear } from "../quant/reader.js";
+import type { StoredLinear } from "../quant/stored-linear.js";
 
 /** Where the heads of one kind are stored: from `firstRow` on, a run of them every `pitch` rows. */
 export interface HeadRows {

@@ -3,7 +3,7 @@ import type { Activation, Norm, Tensor } from "../program/ops.js";
 import type { Recorder } from "../program/recorder.js";
 import type { LinearWeights } from "../quant/device-weights.js";
 import { gatherBias, type MatrixLayout, wholePiece } from "../quant/layout.js";
-import type { StoredLinear } from "../quant/reader.js";
+import type { StoredLinear } from "../quant/stored-linear.js";
 import type { RankGroup, Shard } from "./shard.js";
 
 function loadBias(shard: Shard, layout: MatrixLayout): Tensor | undefined {

@@ -3,7 +3,7 @@ import { type Activation, type Norm, ROW_GROUP, type Tensor } from "../program/o
 import type { Recorder } from "../program/recorder.js";
 import { roundUp } from "../program/tensors.js";
 import { leadingZeros, type Piece } from "../quant/layout.js";
-import type { StoredLinear } from "../quant/reader.js";
+import type { StoredLinear } from "../quant/stored-linear.js";
 import type { Block } from "./decoder.js";
 import { ColumnParallelLinear, RowParallelLinear } from "./linear.js";
 import { splitMlp } from "./partition.js";

@@ -11,7 +11,7 @@ import type { Recorder } from "../program/recorder.js";
 import { roundUp, sliceColumns } from "../program/tensors.js";
 import { type LinearWeights, storedAlike } from "../quant/device-weights.js";
 import { leadingZeros, wholePiece } from "../quant/layout.js";
-import type { StoredLinear } from "../quant/reader.js";
+import type { StoredLinear } from "../quant/stored-linear.js";
 import type { Block } from "./decoder.js";
 import { channelPieces } from "./mlp.js";
 import { splitExperts, splitMlp } from "./partition.js";

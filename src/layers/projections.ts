@@ -6,7 +6,7 @@ import type { Recorder } from "../program/recorder.js";
 import { roundUp, sliceColumns } from "../program/tensors.js";
 import { storedAlike } from "../quant/device-weights.js";
 import { leadingZeros, type Piece } from "../quant/layout.js";
-import type { StoredLinear } from "../quant/reader.js";
+import type { StoredLinear } from "../quant/stored-linear.js";
 import { ColumnParallelLinear, RowParallelLinear } from "./linear.js";
 import type { Shard } from "./shard.js";
 

@@ -1,4 +1,5 @@
-import type { ModuleReader, StoredLinear } from "../quant/reader.js";
+import type { ModuleReader } from "../quant/reader.js";
+import type { StoredLinear } from "../quant/stored-linear.js";
 import type { ChannelRows } from "./mlp.js";
 
 export interface StoredExpert {

@@ -3,7 +3,7 @@ import type { EmbedOp, Matrix, Norm, Tensor } from "../program/ops.js";
 import type { Recorder } from "../program/recorder.js";
 import type { LinearWeights } from "../quant/device-weights.js";
 import type { MatrixLayout } from "../quant/layout.js";
-import type { StoredLinear } from "../quant/reader.js";
+import type { StoredLinear } from "../quant/stored-linear.js";
 import { splitVocabulary } from "./partition.js";
 import type { RankGroup, Shard } from "./shard.js";
 

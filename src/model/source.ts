@@ -18,10 +18,6 @@ export interface ModelSourceOptions {
   method?: MethodName;
 }
 
-export function isCatalogued(name: string): boolean {
-  return findInCatalogue(name) !== undefined;
-}
-
 function cataloguedConfig(name: string, dummy: boolean): JsonObject {
   const entry = findInCatalogue(name);
   if (!entry) {

@@ -1,7 +1,7 @@
 import type { BufferId, Op, Tensor } from "./ops.js";
 
 /** Until the planner places it, an activation has a buffer of its own, with a negative id. */
-export function isUnplaced(buffer: BufferId): boolean {
+function isUnplaced(buffer: BufferId): boolean {
   return buffer < 0;
 }
 

@@ -58,17 +58,9 @@ export function readWeights(source: StoredLinear, rows: Range): Float32Array {
   return values;
 }
 
-function computedLinear(name: string, shape: LinearShape, rowsOf: (rows: Range) => Float32Array): StoredLinear {
-  const { rows, columns } = shape;
-  return { rows, columns, weight: computedTensor(name, "F32", [rows, columns], rowsOf) };
-}
-
-/** A module of row-major values that no checkpoint holds. */
-export function floatLinear(name: string, shape: LinearShape, values: Float32Array): StoredLinear {
-  return computedLinear(name, shape, ({ start, end }) => values.subarray(start * shape.columns, end * shape.columns));
-}
-
 /** The same module in F32, decoded as it is read. */
 export function dequantized(source: StoredLinear): StoredLinear {
-  return { ...computedLinear(source.weight.name, source, (rows) => readWeights(source, rows)), bias: source.bias };
+  const { rows, columns, bias } = source;
+  const weight = computedTensor(source.weight.name, "F32", [rows, columns], (range) => readWeights(source, range));
+  return { rows, columns, weight, bias };
 }

@@ -6,8 +6,6 @@ import type { Format } from "./format.js";
 import { describeTile } from "./scales.js";
 import { hasKernels, type LinearShape, type StoredLinear, storedShape } from "./stored-linear.js";
 
-export type { StoredLinear };
-
 /** The names under which encodings keep a module's codes. */
 const WEIGHT_NAMES = ["weight", "weight_packed", "compressed"];
 

@@ -11,7 +11,7 @@ export interface Topology {
 /** Where a rank stands in each of its groups. */
 export type RankPlace = Record<GroupName, RankGroup>;
 
-export function countRanks({ tensorRanks, stages }: Topology): number {
+function countRanks({ tensorRanks, stages }: Topology): number {
   return tensorRanks * stages;
 }
 

@@ -5,8 +5,8 @@ import { describe, expect, test } from "vitest";
 import { Config } from "../../src/checkpoint/config.js";
 import { UserError } from "../../src/errors.js";
 import { readRope } from "../../src/layers/rope.js";
-import { listCatalogue } from "../../src/model/catalogue.js";
-import { isCatalogued, readModelSource, withOverrides } from "../../src/model/source.js";
+import { findInCatalogue, listCatalogue } from "../../src/model/catalogue.js";
+import { readModelSource, withOverrides } from "../../src/model/source.js";
 import { summarizeModel } from "../../src/model/summary.js";
 import { compressedTensors, TEST_FORMATS } from "../support/checkpoint-formats.js";
 import { TEST_ARCHITECTURES, type TestConfig } from "../support/checkpoints.js";
@@ -136,12 +136,9 @@ describe("a RoPE override", () => {
 
 describe("the catalogue", () => {
   test("is found by name or hub id, and takes overrides", async () => {
-    expect(["Llama-3.1-8B", "qwen/qwen3-8b", "../package", "llama"].map(isCatalogued)).toEqual([
-      true,
-      true,
-      false,
-      false,
-    ]);
+    expect(
+      ["Llama-3.1-8B", "qwen/qwen3-8b", "../package", "llama"].map((name) => findInCatalogue(name) !== undefined),
+    ).toEqual([true, true, false, false]);
     const { config } = await readModelSource({ name: "qwen3-8b", dummy: true, overrides: { num_hidden_layers: 2 } });
     expect(config).toMatchObject({ hidden_size: 4096, num_hidden_layers: 2 });
   });
