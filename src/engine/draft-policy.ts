@@ -47,8 +47,10 @@ const MATCH_PRIORS = [0.1, 0.25, 0.45, 0.7, 0.9];
 /** A first guess at a model's pass, as a share of a plain step. */
 const PASS_COST = 0.05;
 
-/** Devices round a step's rows up, so even one draft may cost this many for every sequence. */
+/** Devices round a step's rows up, so even one draft may cost this many for every other sequence. */
 const PADDING_DRAFTS = 0.5;
+/** Up to this load, a model drafts in full for a sequence's first step, which renews both estimates. */
+const MOST_TRIAL_LOAD = 4;
 
 export interface DraftChoice {
   length: number;
@@ -83,9 +85,10 @@ export class DraftPolicy {
     const able = load > mostLoad ? [] : running.filter((sequence) => sequence.match >= leastMatch && sequence.canDraft);
     if (!adaptive || able.length === 0) return new Map(able.map((sequence) => [sequence, { length: most }]));
 
+    const untried = leastMatch === 0 && load <= MOST_TRIAL_LOAD ? able.filter((sequence) => !sequence.odds) : [];
     const choices = new Map<Sequence, DraftChoice>();
     const { share, wantsPlainStep } = this.costAt(load);
-    let gain = -share * PADDING_DRAFTS * load;
+    let gain = -share * PADDING_DRAFTS * (load - 1);
     let room = rows - load;
     for (const sequence of able) {
       if (room <= 0) break;
@@ -97,7 +100,9 @@ export class DraftPolicy {
       if (length > 0) choices.set(sequence, { length, odds });
       gain += accepted - share * length;
     }
-    return gain > 0 && !wantsPlainStep ? choices : new Map();
+    if (gain <= 0 || wantsPlainStep) choices.clear();
+    for (const sequence of untried) choices.set(sequence, { length: most, odds: this.shared[0] });
+    return choices;
   }
 
   recordVerdicts({ sequence, odds, drafts }: Chunk, accepted: number): void {

@@ -55,6 +55,14 @@ test("one stream's long match does not lengthen a step of many", () => {
   expect([acceptedAmong(2) > 0, acceptedAmong(64)]).toEqual([true, 0]);
 });
 
+test("a model that has given up drafting tries again for a new sequence", () => {
+  const rig = createRig({ drafts: { adaptive: true } });
+  rig.device.guessesRight = () => false;
+  rig.device.milliseconds = (rows) => rows;
+  for (const variant of [0, 1]) runAll(rig, requestOf(promptOf(3, variant), { maxTokens: 40 }));
+  expect(rig.device.steps.slice(38, 44).map(([[, rows]]) => rows)).toEqual([1, 1, 3, 5, 1, 1]);
+});
+
 test.each([{}, { leastMatch: 2 }])("the length follows acceptance, cost and load, down to none (%o)", (drafts) => {
   expect(settledLength(drafts, 1, 0.02)).toBeGreaterThan(6);
   const middling = settledLength(drafts, 0.6, 0.1);
