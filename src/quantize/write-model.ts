@@ -1,5 +1,6 @@
 /** Fills a folder with a model's quantised weights, its config and its other files. */
 
+import { createReadStream } from "node:fs";
 import { readdir, readFile, stat, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import type { Shard } from "../layers/shard.js";
@@ -24,7 +25,7 @@ export interface WrittenModel {
 async function copyOtherFiles(from: string, to: string): Promise<void> {
   for (const name of await readdir(from)) {
     if (NOT_COPIED.test(name) || !(await stat(join(from, name)).catch(() => undefined))?.isFile()) continue;
-    await writeFile(join(to, name), await readFile(join(from, name)), { flush: true });
+    await writeFile(join(to, name), createReadStream(join(from, name)), { flush: true });
   }
 }
 
@@ -38,7 +39,10 @@ export async function writeModel(
   const { sparse, calibration } = job;
   const target = TARGETS[job.target];
   const all = groupModules(shard);
-  const groups = all.filter(([{ columns }]) => columns % target.columnMultiple === 0);
+  // A layer's two stacks of experts have one parent, and must be unstacked together or not at all.
+  const unfit = all.flat().filter(({ columns }) => columns % target.columnMultiple !== 0);
+  const kept = new Set(unfit.map(({ weight }) => parentOf(weight.name)));
+  const groups = all.filter(([{ weight }]) => !kept.has(parentOf(weight.name)));
   const modules = groups.flat();
   const replaced = new Set(modules.map((module) => module.weight.name));
   const stored = shard.modules.checkpoint.list();

@@ -53,3 +53,20 @@ test.each(["deepseek_v3", "qwen3_next", "qwen3_5_moe", "kimi_linear"])(
     expect(typesOf(/\.experts\..*input_scale$/)).toEqual([]);
   },
 );
+
+test("stacked experts stay as they are if FP4 cannot take the width of either stack", async () => {
+  const width = 24;
+  const { folder, tokens } = await writeFixture(newFolder(), "qwen3_moe", "bf16", (tensors, config) => {
+    Object.assign(config, { moe_intermediate_size: width });
+    for (const [name, { dtype, shape, values }] of tensors) {
+      if (!name.includes(".experts.")) continue;
+      const narrow = shape.with(name.includes("down_proj") ? 1 : 0, width);
+      tensors.set(name, { dtype, shape: narrow, values: values.slice(0, narrow[0] * narrow[1]) });
+    }
+    stackExperts(tensors);
+  });
+  const { source, tensors } = await quantize(folder, newFolder(), ["--format", "nvfp4"]);
+  const experts = [...tensors.values()].filter(({ name }) => name.includes(".experts."));
+  expect(new Set(experts.map(({ dtype, shape }) => `${dtype} ${shape.length}`))).toEqual(new Set(["BF16 3"]));
+  expect((await score(source, tokens.slice(0, TOKEN_COUNT), 1))[0].every(Number.isFinite)).toBe(true);
+});
