@@ -10,7 +10,7 @@ export interface WeightTraffic {
   chosenShare: number;
 }
 
-function storedBytes({ weight, scales }: Pick<LinearOp, "weight" | "scales">): number {
+export function storedBytes({ weight, scales }: Pick<LinearOp, "weight" | "scales">): number {
   return matrixBytes(weight) + (scales ? tensorBytes(scales.values) : 0);
 }
 

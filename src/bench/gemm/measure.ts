@@ -1,6 +1,7 @@
 import { setTimeout } from "node:timers/promises";
 import type { NativeDevice } from "../../program/addon.js";
-import { matrixBytes, tensorBytes } from "../../program/tensors.js";
+import { tensorBytes } from "../../program/tensors.js";
+import { storedBytes } from "../../program/weight-traffic.js";
 import { copies } from "../kernels/benchmarks.js";
 import type { CardMonitor, CardState } from "../kernels/card-monitor.js";
 import { placeLinearWeights, tensorCoreGain } from "../kernels/linear-case.js";
@@ -40,8 +41,8 @@ export async function measureGemm(
   const bed = new Testbed(device);
   const data = productData(linear);
   const products = Array.from({ length: batch }, () => placeProduct(bed, linear, data));
-  const [{ weight, scales, input, output }] = products;
-  const weightBytes = matrixBytes(weight) + (scales ? tensorBytes(scales.values) : 0);
+  const [{ input, output }] = products;
+  const weightBytes = storedBytes(products[0]);
   const bytes = batch * (weightBytes + tensorBytes(input) + tensorBytes(output));
   const megaflops = (2 * batch * m * n * k) / 1e6;
   const { graphs } = device.traits();
