@@ -272,6 +272,7 @@ __global__ void __launch_bounds__(kMostTeams* kTeamThreads, 1) prepare(const __g
 template <int kSize, bool kByChannel, bool kFetchesAhead>
 ChunkLaunch compileFor(Context& context, bool leavesRoom) {
   constexpr int kTeamBytes = sizeof(typename Preparation<kSize, kByChannel, kFetchesAhead>::Shared);
+  static_assert(kFetchesAhead || kTeamBytes <= 99 * 1024, "a team must fit the smallest card");
   const int teams = std::min(kMostTeams, context.sharedBytesPerBlock / kTeamBytes);
   return [=, &context, kernel = context.load(prepare<kSize, kByChannel, kFetchesAhead>)](const ChunkBatch& batch) {
     int blocks = context.multiprocessors;
