@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/ops/experts.h"
-#include "cuda/reduce.cuh"
+#include "cuda/experts/arithmetic.cuh"
 
 namespace octavo::cuda::experts {
 
@@ -16,9 +16,6 @@ struct Pick {
 
 // A warp's shared memory.
 using RoutingScratch = float[kMostExperts];
-
-__device__ inline int lane() { return threadIdx.x % kWarp; }
-__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
 
 // NaN cannot be sorted. As the largest key it is chosen, and so reaches the output.
 __device__ inline float sortable(float key) { return isnan(key) ? INFINITY : key; }
@@ -75,8 +72,8 @@ class Router {
     if (routing_.groups.kept < routing_.groups.count) {
       publish(keys_, scratch);
       const uint32_t kept = keptGroups(routing_, scratch);
-      const float groupsPerExpert = __fdividef(routing_.groups.count, routing_.experts);
-      each([&](int i, int expert) { open[i] *= kept >> int((expert + 0.5f) * groupsPerExpert) % kWarp & 1; });
+      const Divisor size(Divisor(routing_.groups.count).divide(routing_.experts).x);
+      each([&](int i, int expert) { open[i] *= kept >> size.divide(expert).x % kWarp & 1; });
     }
     publish(scores_, scratch);
     int mine = 0;
@@ -109,7 +106,7 @@ class Router {
     float largest = -INFINITY, sum = 0;
     each([&](int i, int) { largest = fmaxf(largest, scores_[i]); });
     largest = reduceLanes(largest, Largest{});
-    each([&](int i, int) { sum += scores_[i] = expf(scores_[i] - largest); });
+    each([&](int i, int) { sum += scores_[i] = fastExp2(kLog2E * (scores_[i] - largest)); });
     const float share = fastReciprocal(reduceLanes(sum, Sum{}));
     each([&](int i, int) { scores_[i] *= share; });
   }
@@ -129,14 +126,6 @@ __device__ inline Pick route(const ExpertsOp& op, int row, RoutingScratch& scrat
   const float divisor = routing.normalize ? reduceLanes(score, Sum{}) + kScoreSumFloor : 1;
   if (lane() < routing.chosen) return {op.memberOf(expert), op.gain * routing.scale * __fdividef(score, divisor)};
   return {lane() < op.picks() ? op.routedCount : -1, op.sharedLogit ? op.gain * sigmoid(sharedLogit) : op.gain};
-}
-
-// Asks L2 for a vector of weights, which a kernel may do before it waits.
-__device__ inline void prefetchVector(const Tensor& vector) {
-  constexpr int kLineFloats = 32;
-  for (int i = threadIdx.x * kLineFloats; i < vector.columns; i += blockDim.x * kLineFloats) {
-    prefetchToL2(vector.row<float>(0) + i);
-  }
 }
 
 }  // namespace octavo::cuda::experts

@@ -2,8 +2,9 @@ import { describe, expect } from "vitest";
 import { type ExpertsCase, expertsData, placeExperts } from "../../../src/bench/kernels/experts-case.js";
 import { decodeStep } from "../../../src/bench/kernels/step.js";
 import type { ExpertsOp } from "../../../src/program/ops.js";
-import { expectRows, readRows } from "./compare.js";
+import { type Expected, expectRows, readRows } from "./compare.js";
 import { expertsReference } from "./experts-reference.js";
+import { DEVIATIONS } from "./numbers.js";
 import { ROUTERS } from "./routers.js";
 import { type DefineCase, describeCase, type Needs, rememberLast } from "./targets.js";
 
@@ -80,6 +81,19 @@ const prepare = rememberLast((spec: ExpertsCase) => {
   return { data, expected: expertsReference(spec, data) };
 });
 
+/** In deviations. FP8 inputs leave each value so much room that a small fault shows only over many. */
+function typicalError(rows: Float32Array[], expected: Expected[]) {
+  let [errors, allowed] = [0, 0];
+  expected.forEach(({ values, tolerances = [] }, row) => {
+    for (let column = 0; column < values.length; column++) {
+      errors += (rows[row][column] - values[column]) ** 2;
+      allowed += tolerances[column] ** 2;
+    }
+  });
+  // Where the op holds none of the chosen experts, nothing is allowed.
+  return errors === 0 ? 0 : DEVIATIONS * Math.sqrt(errors / allowed);
+}
+
 export function defineExpertsCases(define: DefineCase) {
   describe("experts", () => {
     for (const spec of cases()) {
@@ -88,6 +102,7 @@ export function defineExpertsCases(define: DefineCase) {
         const op = placeExperts(bed, spec, data);
         bed.run([op], decodeStep(spec.rows), capture);
         expectRows(bed, op.output, spec.rows, (row) => expected[row]);
+        if (spec.quantize) expect(typicalError(readRows(bed, op.output, spec.rows), expected)).toBeLessThan(1.5);
       });
     }
 

@@ -71,28 +71,29 @@ RowLaunch compileGrouped(Context& context, const ExpertsOp& op) {
   };
   const ProductLaunch gateUp = compileProduct(op.gateUp, true), down = compileProduct(op.down, false);
   const bool wide = usesWarpgroups(context, op, op.gateUp) && usesWarpgroups(context, op, op.down);
+  const int dispatchThreads = roundUp(ceilDivide(op.input.columns, kDispatchRuns * kRun), kWarp);
+  require(dispatchThreads <= kMostDispatchThreads, "experts can have at most 16384 inputs");
   context.load(planBatches), context.load(dispatchTokens), context.load(prepareInner), context.load(combineProducts);
   const Allocation memory =
       context.scratch(Scratch::experts, Buffers(op, op.input.rows, kBatchMultiple, nullptr).bytes);
 
-  return [&context, op, gateUp, down, wide, memory](int rows) {
+  return [&context, op, gateUp, down, wide, dispatchThreads, memory](int rows) {
     const Buffers buffers(op, rows, std::min(batchSlotsFor(op, rows), wide ? kWidestBatch : kNarrowBatch),
                           memory.get());
     const Plan& plan = buffers.plan;
     const Slabs& inner = buffers.gateUp.outputs;
+    const bool narrow = plan.batchSlots <= kNarrowBatch;
     // Few enough to wait beside a narrow product, so that the next can start.
-    const int innerBlocks =
-        std::min(inner.slots / kRowWarps, (plan.batchSlots > kNarrowBatch ? 16 : 8) * context.multiprocessors);
+    const int innerBlocks = std::min(inner.slots / kRowWarps, (narrow ? 4 : 16) * context.multiprocessors);
     const int combineBlocks = rows * ceilDivide(op.output.columns, kRowThreads * kRun);
     context.launch(planBatches, {dim3(ceilDivide(rows, kPlannerWarps)), kPlannerThreads}, op, context.step,
                    static_cast<Counters*>(memory.get()), plan);
-    context.launch(dispatchTokens, {dim3(rows), kRowThreads}, op, context.step, plan, buffers.gateUp.inputs);
+    context.launch(dispatchTokens, {dim3(rows), dispatchThreads}, op, context.step, plan, buffers.gateUp.inputs);
     gateUp(buffers.gateUp, buffers.mostBatches);
     context.launch(prepareInner, {dim3(innerBlocks), kRowThreads}, plan, inner, op.down.weight.columns,
                    buffers.down.inputs);
     down(buffers.down, buffers.mostBatches);
-    context.launch(combineProducts, {dim3(combineBlocks), kRowThreads}, op, context.step, plan, buffers.down.outputs,
-                   buffers.down.inputs.scales);
+    context.launch(combineProducts, {dim3(combineBlocks), kRowThreads}, op, context.step, plan, buffers.down.outputs);
   };
 }
 

@@ -46,9 +46,11 @@ struct Slabs {
   int slots;
   int rowBytes;
 
-  __device__ uint8_t* run(int slab, int slot) const { return data + (size_t(slab) * slots + slot) * rowBytes; }
+  __device__ uint8_t* run(unsigned slab, unsigned slot) const {
+    return data + size_t(slab * slots + slot) * unsigned(rowBytes);
+  }
 
-  __device__ uint8_t* at(int slot, int byte) const {
+  __device__ uint8_t* at(unsigned slot, unsigned byte) const {
     const int offset = slot % kSlotMultiple * rowBytes + (byte & rowBytes - 1);
     return run(byte >> (rowBytes == kTileRowBytes ? 7 : 6), slot - slot % kSlotMultiple) +
            (offset ^ (offset >> 3 & rowBytes - kChunkBytes));
@@ -62,8 +64,8 @@ struct SlotInputs {
   int columns;
 };
 
-// outputs = inputs · weightsᵀ in bf16, each batch with its member's rows of the stack. A gated product applies the
-// inputs' scales and gives silu(gate) · up. The other leaves them to the sum over experts.
+// outputs = inputs · weightsᵀ in bf16, each batch with its member's rows of the stack. A gated product gives
+// silu(gate) · up.
 struct GroupedProduct {
   ExpertStack stack;
   int expertRows;
@@ -84,9 +86,5 @@ constexpr int kWidestBatch = 256;
 // Any card and any weights. The inputs are bf16, and a batch has at most kNarrowBatch slots.
 ProductLaunch compileGenericProduct(Context& context, const ExpertStack& stack);
 constexpr int kNarrowBatch = 64;
-
-__device__ inline float siluTimes(float gate, float up) {
-  return gate * fastReciprocal(1 + fastExp2(-kLog2E * gate)) * up;
-}
 
 }  // namespace octavo::cuda::experts

@@ -69,15 +69,12 @@ static __global__ void __launch_bounds__(kPlannerThreads)
   const bool live = row < step->tokens;
   prefetchVector(op.routing.bias);
   awaitEarlierKernels();
-  if (live) {
-    const Pick pick = route(op, row, scratch[warp]);
-    const int rank = pick.member >= 0 ? atomicAdd(&counters->picks[pick.member].value, 1) : 0;
-    if (lane() < op.picks()) plan.picks[row * op.picks() + lane()] = {pick, rank};
-  }
-  // The block's counts have been taken, since each has given a rank back.
-  __syncthreads();
-  const bool last =
-      threadIdx.x == 0 && (__threadfence(), atomicAdd(&counters->finishedBlocks.value, 1) == gridDim.x - 1);
+  const Pick pick = live ? route(op, row, scratch[warp]) : Pick{-1};
+  const int rank = pick.member >= 0 ? atomicAdd(&counters->picks[pick.member].value, 1) : 0;
+  // This waits for the ranks, so the block's picks have been counted before it says that it has finished.
+  __syncthreads_or(rank < 0);
+  const bool last = threadIdx.x == 0 && atomicAdd(&counters->finishedBlocks.value, 1) == gridDim.x - 1;
+  if (live && lane() < op.picks()) plan.picks[row * op.picks() + lane()] = {pick, rank};
   if (__syncthreads_or(last)) cutIntoBatches(op.members(), *counters, plan);
 }
 

@@ -22,15 +22,24 @@ __device__ inline Values widened(const void* source) {
   return values;
 }
 
-// Lane i gets the slot of the row's ith pick, or -1, and its weight.
+__device__ inline float magnitudeOf(const Values& values) {
+  float largest = 0;
+#pragma unroll
+  for (int i = 0; i < kRun; i++) largest = fmaxf(largest, fabsf(values[i]));
+  return largest;
+}
+
+// Lane i gets the slot of the row's ith pick, or -1, and its weight. The loads skip L1, and so may come before a wait.
 struct SlotPick {
   int slot = -1;
   float weight = 0;
 
   __device__ SlotPick(const ExpertsOp& op, const Plan& plan, int row) {
     if (lane() >= op.picks()) return;
-    const auto [pick, rank] = plan.picks[row * op.picks() + lane()];
-    if (pick.member >= 0) slot = plan.firstSlots[pick.member] + rank, weight = pick.weight;
+    const PlacedPick& placed = plan.picks[row * op.picks() + lane()];
+    const int member = __ldcg(&placed.pick.member), rank = __ldcg(&placed.rank);
+    const float heldWeight = __ldcg(&placed.pick.weight);
+    if (member >= 0) slot = __ldcg(plan.firstSlots + member) + rank, weight = heldWeight;
   }
 };
 
@@ -68,88 +77,98 @@ class NarrowedRun {
   Run<uint32_t, 4> pairs_;
 };
 
-// A block normalises a token and copies it to each of its slots.
-static __global__ void __launch_bounds__(kRowThreads)
+constexpr int kDispatchRuns = 2;
+constexpr int kMostDispatchThreads = 1024;
+
+// A block normalises a token in its registers, and copies it to each of its slots.
+static __global__ void __launch_bounds__(kMostDispatchThreads)
     dispatchTokens(const __grid_constant__ ExpertsOp op, const Step* step, Plan plan, SlotInputs inputs) {
-  const int row = blockIdx.x, columns = op.input.columns;
+  const int row = blockIdx.x;
   const bool live = row < step->tokens;
-  if (row == 0) prefetchVector(op.norm.weight);
+  const auto eachRun = [&](int columns, auto visit) {
+#pragma unroll
+    for (int run = 0; run < kDispatchRuns; run++) {
+      if (const int column = (run * blockDim.x + threadIdx.x) * kRun; column < columns) visit(run, column);
+    }
+  };
+  Values values[kDispatchRuns] = {};
+  eachRun(op.input.columns,
+          [&](int run, int column) { values[run] = loadRun<kRun>(op.norm.weight.row<float>(0) + column); });
   awaitEarlierKernels();
   letNextKernelStart();  // no earlier, as it reads the plan at once
   if (!live) return;
+  float2 totals{};  // the sum of squares, and the largest magnitude
+  Run<uint32_t, 4> token[kDispatchRuns] = {};
+  eachRun(op.input.columns, [&](int run, int column) {
+    token[run] = loadRun<4>(reinterpret_cast<const uint32_t*>(op.input.row<bf16>(row) + column));
+  });
   const SlotPick pick(op, plan, row);
-  float squares = 0, largest = 0;
-  const auto weighted = [&](int column) {
-    Values values = widened(op.input.row<bf16>(row) + column);
-    const Values weights = loadRun<kRun>(op.norm.weight.row<float>(0) + column);
 #pragma unroll
-    for (int i = 0; i < kRun; i++) {
-      squares = fmaf(values[i], values[i], squares);
-      values[i] *= weights[i];
-      largest = fmaxf(largest, fabsf(values[i]));
-    }
-    return values;
-  };
-#pragma unroll 4
-  for (int column = threadIdx.x * kRun; column < columns; column += kRowThreads * kRun) weighted(column);
-  const float2 totals =
-      reduceBlock(float2{squares, largest}, [](float2 a, float2 b) { return float2{a.x + b.x, fmaxf(a.y, b.y)}; });
-  float factor = rsqrtf(__fdividef(totals.x, columns) + op.norm.epsilon);
+  for (int i = 0; i < kDispatchRuns * kRun; i++) {
+    const float input = widened(&token[i / kRun])[i % kRun];
+    totals = {fmaf(input, input, totals.x), fmaxf(totals.y, fabsf(values[i / kRun][i % kRun] *= input))};
+  }
+  totals = reduceBlock(totals, [](float2 a, float2 b) { return float2{a.x + b.x, fmaxf(a.y, b.y)}; });
+  float factor = rsqrtf(__fdividef(totals.x, op.input.columns) + op.norm.epsilon);
   factor *= quantizingFactor(inputs, totals.y * factor, [&](float scale) {
     if (threadIdx.x < kWarp && pick.slot >= 0) inputs.scales[pick.slot] = scale;
   });
 
-  const uint32_t held = __ballot_sync(kAllLanes, pick.slot >= 0);
-  for (int first = 0; held && first < inputs.columns; first += kRowThreads * kRun) {
-    const int column = first + threadIdx.x * kRun;
-    const NarrowedRun run(inputs, column < columns ? weighted(column) : Values{}, factor);
-    for (uint32_t left = held; left; left &= left - 1) {
-      const int slot = __shfl_sync(kAllLanes, pick.slot, __ffs(left) - 1);
-      if (column < inputs.columns) run.store(slot, column);
-    }
+  const NarrowedRun runs[kDispatchRuns] = {{inputs, values[0], factor}, {inputs, values[1], factor}};
+  for (uint32_t left = __ballot_sync(kAllLanes, pick.slot >= 0); left; left &= left - 1) {
+    const int slot = __shfl_sync(kAllLanes, pick.slot, __ffs(left) - 1);
+    eachRun(inputs.columns, [&](int run, int column) { runs[run].store(slot, column); });
   }
 }
 
-// A warp turns a slot of the first product's outputs into the second's inputs.
-static __global__ void __launch_bounds__(kRowThreads)
+// A warp turns a slot of the first product's outputs into the second's inputs. It measures the pieces of a row
+// from the last to the first, which is then still in its registers.
+static __global__ void __launch_bounds__(kRowThreads, 8)
     prepareInner(Plan plan, Slabs inner, int columns, SlotInputs inputs) {
+  constexpr int kInFlight = 4, kPieceColumns = kInFlight * kWarp * kRun;
   letNextKernelStart();
   const int slots = __ldcg(&plan.totals->slots);
   awaitEarlierKernels();
   for (int slot = blockIdx.x * kRowWarps + threadIdx.x / kWarp; slot < slots; slot += gridDim.x * kRowWarps) {
-    const auto load = [&](int column) {
-      return column < columns ? widened(inner.at(slot, column * sizeof(bf16))) : Values{};
+    Run<uint32_t, 4> piece[kInFlight];
+    const auto eachRun = [&](int first, auto visit) {
+#pragma unroll
+      for (int i = 0; i < kInFlight; i++) visit(piece[i], first + (i * kWarp + lane()) * kRun);
+    };
+    const auto load = [&](auto& run, int column) {
+      run = {};
+      if (column < columns) run = loadRun<4>(reinterpret_cast<uint32_t*>(inner.at(slot, column * sizeof(bf16))));
     };
     float largest = 0;
-#pragma unroll 4
-    for (int column = lane() * kRun; column < columns; column += kWarp * kRun) {
-      const Values values = load(column);
-#pragma unroll
-      for (int i = 0; i < kRun; i++) largest = fmaxf(largest, fabsf(values[i]));
+#pragma unroll 1
+    for (int first = (inputs.columns - 1) / kPieceColumns * kPieceColumns; first >= 0; first -= kPieceColumns) {
+      eachRun(first, load);
+      eachRun(first, [&](const auto& run, int) { largest = fmaxf(largest, magnitudeOf(widened(&run))); });
     }
     const float factor = quantizingFactor(inputs, largest, [&](float scale) { inputs.scales[slot] = scale; });
-#pragma unroll 4
-    for (int column = lane() * kRun; column < inputs.columns; column += kWarp * kRun) {
-      NarrowedRun(inputs, load(column), factor).store(slot, column);
+#pragma unroll 1
+    for (int first = 0; first < inputs.columns; first += kPieceColumns) {
+      if (first > 0) eachRun(first, load);
+      eachRun(first, [&](const auto& run, int column) {
+        if (column < inputs.columns) NarrowedRun(inputs, widened(&run), factor).store(slot, column);
+      });
     }
   }
 }
 
 // A thread adds up a run of one token's products, in the order of its picks.
-static __global__ void __launch_bounds__(kRowThreads)
-    combineProducts(const __grid_constant__ ExpertsOp op, const Step* step, Plan plan, Slabs products,
-                    const float* scales) {
-  constexpr int kInFlight = 4;
+static __global__ void __launch_bounds__(kRowThreads, 8)
+    combineProducts(const __grid_constant__ ExpertsOp op, const Step* step, Plan plan, Slabs products) {
+  constexpr int kInFlight = 8;
   letNextKernelStart();
   const int blocksPerRow = ceilDivide(op.output.columns, kRowThreads * kRun), row = blockIdx.x / blocksPerRow;
   const int column = (blockIdx.x % blocksPerRow * kRowThreads + threadIdx.x) * kRun;
   const bool live = row < step->tokens, inside = column < op.output.columns;
-  awaitEarlierKernels();
-  if (!live) return;
-  Values sums = op.residual && inside ? widened(op.residual.row<bf16>(row) + column) : Values{};
+  if (!live) return awaitEarlierKernels();
   const SlotPick pick(op, plan, row);
-  const float weight = pick.weight * (scales && pick.slot >= 0 ? scales[pick.slot] : 1);
-#pragma unroll 2
+  awaitEarlierKernels();
+  Values sums = op.residual && inside ? widened(op.residual.row<bf16>(row) + column) : Values{};
+#pragma unroll 1
   for (int first = 0; first < op.picks(); first += kInFlight) {
     Run<uint32_t, 4> terms[kInFlight] = {};
 #pragma unroll
@@ -160,7 +179,7 @@ static __global__ void __launch_bounds__(kRowThreads)
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; i++) {
-      const float factor = __shfl_sync(kAllLanes, weight, first + i);
+      const float factor = __shfl_sync(kAllLanes, pick.weight, first + i);
       const Values term = widened(&terms[i]);
 #pragma unroll
       for (int j = 0; j < kRun; j++) sums[j] = fmaf(factor, term[j], sums[j]);

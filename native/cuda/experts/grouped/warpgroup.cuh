@@ -16,6 +16,8 @@ namespace octavo::cuda::experts {
 constexpr int kConsumers = kBlockRows / kWarpgroupRows;
 constexpr int kStageWeightBytes = kBlockRows * kTileRowBytes;
 constexpr int kMostRingStages = 8;
+// A consumer writes more than this in two pieces, which leaves the widest ring a fourth stage.
+constexpr int kMostOutputBytes = 16 * 1024;
 
 // Shared memory holds the ring, each consumer's output tile, this, then each stage's weight scales.
 struct WarpgroupControl {
@@ -31,7 +33,10 @@ struct WarpgroupParameters {
   int stageScales;  // one for each row, or for each group of rows; none unless they vary along K
 
   OCTAVO_SHARED int stageBytes() const { return kStageWeightBytes + product.plan.batchSlots * kTileRowBytes; }
-  OCTAVO_SHARED int outputBytes() const { return product.plan.batchSlots * product.outputs.rowBytes; }
+  OCTAVO_SHARED int outputBytes() const {
+    const int bytes = product.plan.batchSlots * product.outputs.rowBytes;
+    return bytes < kMostOutputBytes ? bytes : kMostOutputBytes;
+  }
 };
 
 // Registers move between whole warpgroups, so wide consumers need a whole one to take them from.
@@ -78,16 +83,18 @@ class WarpgroupProduct {
   // The plan was complete before this kernel started. Each batch is asked for a tile ahead.
   template <typename Visit>
   __device__ void forEachTile(Visit visit) const {
-    const int rowBlocks = product_.rowBlocks(), tiles = __ldcg(&product_.plan.totals->batches) * rowBlocks;
+    const Divisor rowBlocks(product_.rowBlocks());
+    const int tiles = __ldcg(&product_.plan.totals->batches) * rowBlocks.value;
     const auto batchOf = [&](int tile) {
-      return tile < tiles ? __ldcg(reinterpret_cast<const int4*>(product_.plan.batches + tile / rowBlocks)) : int4{};
+      return tile < tiles ? __ldcg(reinterpret_cast<const int4*>(product_.plan.batches + rowBlocks.divide(tile).x))
+                          : int4{};
     };
     int4 next = batchOf(blockIdx.x);
 #pragma unroll 1
     for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
       const Batch batch{next.x, next.y, int(uniform(next.z)), next.w};
       next = batchOf(tile + gridDim.x);
-      const int rowBlock = tile % rowBlocks;
+      const int rowBlock = rowBlocks.divide(tile).y;
       visit(Tile{batch, rowBlock, batch.member * product_.expertRows + rowBlock * kBlockRows});
     }
   }
@@ -210,7 +217,8 @@ class WarpgroupProduct {
   template <int kSlots>
   __device__ void multiplyTile(const Tile& tile, RingCursor& cursor, const Turns* turns) const {
     constexpr int kRuns = kSlots / kSlotMultiple;
-    constexpr bool kScalesSlots = kGated && sizeof(Element) == 1;
+    constexpr int kPieceRuns = kMostOutputBytes / kTileRowBytes / kSlotMultiple;
+    constexpr bool kScalesSlots = sizeof(Element) == 1;
     const int thread = threadIdx.x % kWarpgroup;
     float2* const slotScales = control_.slotScales[group_];
     if (kScalesSlots && 4 * thread < tile.paddedSlots()) {
@@ -227,23 +235,35 @@ class WarpgroupProduct {
     if (sizeof(Element) == 1) scaleRows(sums, {factors.x * units.x, factors.y * units.y});
 
     if (kScalesSlots) awaitAllCopies();
-    if (thread == 0) awaitStoresRead();
+    constexpr int kFirstRuns = kGated || kRuns < kPieceRuns ? kRuns : kPieceRuns;
+    writePiece<0, kFirstRuns>(tile, sums, slotScales);
+    if constexpr (kRuns > kFirstRuns) writePiece<kFirstRuns, kRuns - kFirstRuns>(tile, sums, slotScales);
+  }
+
+  template <int kFirstRun, int kRuns, int kAllRuns>
+  __device__ void writePiece(const Tile& tile, const float (&sums)[kAllRuns][4], const float2* slotScales) const {
+    const bool leads = threadIdx.x % kWarpgroup == 0;
+    if (leads) awaitStoresRead();
     syncThreads(1 + group_, kWarpgroup);
-    if constexpr (kGated) {
+    float piece[kRuns][4];
+    memcpy(piece, sums[kFirstRun], sizeof(piece));
 #pragma unroll
-      for (int run = 0; run < kRuns; run++) {
-        const float2 scales = kScalesSlots ? slotScales[4 * run + lane() % 4] : float2{1, 1};
-        sums[run][0] = siluTimes(sums[run][0] * scales.x, sums[run][2] * scales.x);
-        sums[run][1] = siluTimes(sums[run][1] * scales.y, sums[run][3] * scales.y);
+    for (int run = 0; run < kRuns; run++) {
+      float (&values)[4] = piece[run];
+      if constexpr (sizeof(Element) == 1) {
+        const float2 scales = slotScales[4 * (kFirstRun + run) + lane() % 4];
+        values[0] *= scales.x, values[1] *= scales.y, values[2] *= scales.x, values[3] *= scales.y;
       }
+      if constexpr (kGated) values[0] = siluTimes(values[0], values[2]), values[1] = siluTimes(values[1], values[3]);
     }
     uint8_t* const output = outputs_ + group_ * parameters_.outputBytes();
-    OutputTile<kRuns, kGated>(output).template writeWide<false>(sums, 1);
+    OutputTile<kRuns, kGated>(output).template writeWide<false>(piece, 1);
     exposeToAsyncUnits();
     syncThreads(1 + group_, kWarpgroup);
-    if (thread > 0) return;
-    storeBulk(product_.outputs.run(tile.rowBlock * kConsumers + group_, tile.batch.firstSlot), sharedAddress(output),
-              tile.paddedSlots() * product_.outputs.rowBytes);
+    if (!leads) return;
+    const int first = kFirstRun * kSlotMultiple, slots = min(kRuns * kSlotMultiple, tile.paddedSlots() - first);
+    storeBulk(product_.outputs.run(tile.rowBlock * kConsumers + group_, tile.batch.firstSlot + first),
+              sharedAddress(output), slots * product_.outputs.rowBytes);
   }
 
   template <int kSlots, int... kWider>

@@ -7,8 +7,10 @@
 
 namespace octavo::cuda::experts::streamed {
 
-constexpr int kWarps = kStreamedRows;  // one routes each token
-constexpr int kThreads = kWarps * kWarp;
+// A block's first warps each route a token, and then multiply. One more feeds them, and the last finishes their sums.
+constexpr int kMultipliers = kStreamedRows;
+constexpr int kFeeder = kMultipliers;
+constexpr int kThreads = (kMultipliers + 2) * kWarp;
 constexpr int kMostStages = 8;
 constexpr int kMostVisits = kStreamedRows * kMostPicks;
 
@@ -21,10 +23,18 @@ struct Visits {
 };
 
 struct alignas(kTileRowBytes) Control {
-  float4 parts[2][kWarps][kWarp];  // each warp's sums of a row tile; row tiles use the two in turn
+  float4 parts[2][kMultipliers][kWarp];  // each warp's sums of a row tile; row tiles use the two in turn
   Visits visits;
-  float squares[kStreamedRows][kWarps];
-  Barrier landed[kWarps][kMostStages];
+  float squares[kStreamedRows][kMultipliers];
+  Barrier full[kMostStages], empty[kMostStages], partsFull[2], partsEmpty[2];
+};
+
+// A tile for each multiplier. Only the second product's inputs travel with their weights.
+template <typename Weight>
+struct Stage {
+  alignas(kTileRowBytes) uint8_t weights[kMultipliers][kTileBytesOf<Weight>];
+  float scales[kMultipliers][kTileRows];
+  uint8_t inputs[];
 };
 
 // The inputs that one depth tile of Weight multiplies: bf16 [token][chunk]. The four lanes of a token read side by
@@ -38,13 +48,14 @@ struct InputTile {
   static constexpr float kUnboost = Tile::kWidened ? kWidenedShrink / kPartnerBoost : 1;
 
   OCTAVO_SHARED static int bytes(int rows) { return rows * kChunks * kChunkBytes; }
-  __device__ static int offsetOf(int token, int place) {
+  OCTAVO_SHARED static int count(int columns) { return ceilDivide(columns, Tile::kColumns); }
+  __device__ static int offsetOf(unsigned token, int place) {
     return (token * kChunks + (place ^ token % 2 * 4)) * kChunkBytes;
   }
   // In a run of these tiles.
-  __device__ static int offsetOfColumn(int rows, int token, int column) {
-    return column / Tile::kColumns * bytes(rows) + offsetOf(token, Tile::placeOf(column / 8 % kChunks)) +
-           column % 8 * sizeof(bf16);
+  __device__ static bf16* at(uint8_t* tiles, int rows, int token, unsigned column) {
+    const int offset = column / Tile::kColumns * bytes(rows) + offsetOf(token, Tile::placeOf(column / 8 % kChunks));
+    return reinterpret_cast<bf16*>(tiles + offset) + column % 8;
   }
 };
 
@@ -52,12 +63,11 @@ struct InputTile {
 struct Parameters {
   ExpertsOp op;
   const Step* step;
+  int* requested;  // for each block, whether the first product has asked for all its weights
   uint8_t* inner;  // the second product's input tiles, for one visit after another
   int rows;
   int stages;
   bool bulkCopies;
 };
-
-__device__ inline int warpIndex() { return uniform(threadIdx.x / kWarp); }
 
 }  // namespace octavo::cuda::experts::streamed

@@ -2,25 +2,23 @@
 //
 // Two kernels, in which every block routes for itself. The first is a linear whose rows are those of all the picked
 // experts, and which weights each token's results. The second is a linear whose columns are theirs, so its products
-// also sum over the experts. It routes and fills its ring while the first still runs.
-#include "cuda/experts/streamed/ring.cuh"
+// also sum over the experts. It routes while the first still runs, and asks for its weights as soon as the first has
+// asked for its own: any sooner, and it would take memory's time from them.
+#include "cuda/experts/streamed/pipeline.cuh"
 
 namespace octavo::cuda::experts {
 namespace {
 
 using namespace streamed;
 
-__device__ Control& controlBlock() { return *reinterpret_cast<Control*>(dynamicSharedMemory()); }
-
 __device__ void clear(Visits& visits) {
   for (int i = threadIdx.x; i < sizeof(Visits) / sizeof(int); i += kThreads) reinterpret_cast<int*>(&visits)[i] = 0;
   __syncthreads();
 }
 
-// Borrows the ring, which must be empty.
-__device__ void listVisits(const ExpertsOp& op, int liveRows, Control& control) {
+// Borrows the ring, which must be empty. Warp t has token t.
+__device__ void listVisits(const ExpertsOp& op, int token, int liveRows, Control& control) {
   Visits& visits = control.visits;
-  const int token = warpIndex();
   Pick pick{-1};
   if (token < liveRows) pick = route(op, token, reinterpret_cast<RoutingScratch*>(&control + 1)[token]);
   if (pick.member >= 0) atomicOr(&visits.picked[pick.member / kWarp], 1u << pick.member % kWarp);
@@ -28,10 +26,9 @@ __device__ void listVisits(const ExpertsOp& op, int liveRows, Control& control) 
   __syncthreads();
   if (token < liveRows) {
     int visit = 0, count = 0;
-#pragma unroll
-    for (int word = 0; word < ceilDivide(kMostMembers, kWarp); word++) {
-      const int before = min(max(pick.member - word * kWarp, 0), kWarp);
-      visit += __popc(visits.picked[word] & __funnelshift_lc(~0u, 0, before));
+#pragma unroll 4
+    for (int word = 0; word * kWarp < op.members(); word++) {
+      visit += __popc(visits.picked[word] & __funnelshift_lc(~0u, 0, max(pick.member - word * kWarp, 0)));
       count += __popc(visits.picked[word]);
     }
     if (pick.member >= 0) visits.members[visit] = pick.member, visits.weights[visit][token] = pick.weight;
@@ -40,63 +37,16 @@ __device__ void listVisits(const ExpertsOp& op, int liveRows, Control& control) 
   __syncthreads();
 }
 
-template <typename Weight>
-__device__ void multiplyTile(const Stage<Weight>& stage, bool scaled, const uint8_t* inputs, int rows,
-                             float (&sums)[4]) {
-  using Tile = WeightTile<Weight>;
-  Tile tile;
-  tile.load(stage.weights);
-  const int token = min(lane() / 4, rows - 1);
-  float parts[2][4] = {};  // two chains, to halve the latency
-#pragma unroll
-  for (int part = 0; part < Tile::kParts; part++) {
-    auto chunk = *reinterpret_cast<const Chunk*>(inputs + InputTile<Weight>::offsetOf(token, 4 * part + lane() % 4));
-    Tile::arrange(chunk);
-    tile.decode(part).multiplyAdd(parts[part % 2], chunk);
-  }
-  const float2 scales = scaled ? float2{stage.scales[lane() / 4], stage.scales[lane() / 4 + kRowGroup]} : float2{1, 1};
-  addScaled(sums, parts[0], scales), addScaled(sums, parts[1], scales);
-}
-
-// For each of the block's rows, one warp calls prepare(row) first, and gives finish(row, sums) the block's sums.
-template <typename Weight, typename Product, typename InputsOf, typename Prepare, typename Finish>
-__device__ void multiplyRows(const Parameters& parameters, const Product& product, Ring<Weight, Product>& ring,
-                             Control& control, InputsOf inputsOf, Prepare prepare, Finish finish) {
-  const int warp = warpIndex();
-#pragma unroll 1
-  for (int row = blockIdx.x, round = 0; row < product.rows; row += gridDim.x, round++) {
-    const bool finishes = warp == round % kWarps;
-    if (finishes) prepare(row);
-    float sums[4] = {};
-#pragma unroll 1
-    for (int depth = warp; depth < product.depths; depth += kWarps) {
-      ring.take([&](const Stage<Weight>& stage) {
-        multiplyTile(stage, bool(product.stack.scales.values), inputsOf(stage, depth), parameters.rows, sums);
-      });
-    }
-    auto& parts = control.parts[round % 2];
-    parts[warp][lane()] = {sums[0], sums[1], sums[2], sums[3]};
-    __syncthreads();
-    if (!finishes) continue;
-    float totals[4] = {};
-#pragma unroll
-    for (int source = 0; source < kWarps; source++) {
-      const float4 part = parts[source][lane()];
-      addScaled(totals, {part.x, part.y, part.z, part.w}, {InputTile<Weight>::kUnboost, InputTile<Weight>::kUnboost});
-    }
-    finish(row, totals);
-  }
-}
-
-// The norm's divisor is the same along K, so it waits for the sums.
+// For the multipliers. The norm's divisor is the same along K, so it waits for the sums.
 template <typename Weight>
 __device__ void stageInputs(const Parameters& parameters, int depths, Control& control, uint8_t* tiles) {
+  constexpr int kStagers = kMultipliers * kWarp;
   const ExpertsOp& op = parameters.op;
 #pragma unroll 1
   for (int token = 0; token < parameters.rows; token++) {
     float squares = 0;
 #pragma unroll 2
-    for (int column = threadIdx.x * 8; column < depths * WeightTile<Weight>::kColumns; column += kThreads * 8) {
+    for (int column = threadIdx.x * 8; column < depths * WeightTile<Weight>::kColumns; column += kStagers * 8) {
       Run<float, 8> values{};
       if (column < op.input.columns) {
         const auto inputs = loadRun<8>(op.input.row<bf16>(token) + column);
@@ -108,106 +58,116 @@ __device__ void stageInputs(const Parameters& parameters, int depths, Control& c
           values[i] = input * weights[i] * InputTile<Weight>::kBoost;
         }
       }
-      storeRun(reinterpret_cast<bf16*>(tiles + InputTile<Weight>::offsetOfColumn(parameters.rows, token, column)),
-               values);
+      storeRun(InputTile<Weight>::at(tiles, parameters.rows, token, column), values);
     }
     squares = reduceLanes(squares, Sum{});
     if (lane() == 0) control.squares[token][threadIdx.x / kWarp] = squares;
   }
-  __syncthreads();
+  syncThreads(1, kStagers);
+}
+
+// Every block of the first kernel has started before the second does, so the wait for this must end.
+__device__ volatile int& requestedFlag(const Parameters& parameters) {
+  return parameters.requested[blockIdx.x * kWarp];
 }
 
 struct GateUpProduct {
-  const ExpertStack& stack;
   const Visits& visits;
-  int expertTiles, rows, depths;
+  Divisor expertTiles;
+  int stackDepths, rows, depths;
 
-  __device__ int2 locate(Place place) const {
-    return {visits.members[place.row / expertTiles] * expertTiles + place.row % expertTiles, place.depth};
+  __device__ int2 locate(int row, int depth) const {
+    const auto [visit, tile] = expertTiles.divide(row);
+    return {visits.members[visit] * expertTiles.value + tile, depth};
   }
 };
 
 struct DownProduct {
-  const ExpertStack& stack;
   const Visits& visits;
-  int expertTiles, expertDepths, rows, depths;
+  Divisor expertDepths;
+  int expertTiles, stackDepths, rows, depths;
 
-  __device__ int2 locate(Place place) const {
-    return {visits.members[place.depth / expertDepths] * expertTiles + place.row, place.depth % expertDepths};
+  __device__ int2 locate(int row, int depth) const {
+    const auto [visit, depthTile] = expertDepths.divide(depth);
+    return {visits.members[visit] * expertTiles + row, depthTile};
   }
 };
 
-// An expert's channels may end halfway through a depth tile, and zeros fill the rest.
-template <typename DownWeight>
-__device__ void storeInner(const Parameters& parameters, int visit, int token, int channel, float value) {
-  using Inputs = InputTile<DownWeight>;
-  const int channels = parameters.op.gateUpRows() / 2, padded = roundUp(channels, Inputs::Tile::kColumns);
-  const auto store = [&](int column, float stored) {
-    *reinterpret_cast<bf16*>(parameters.inner +
-                             Inputs::offsetOfColumn(parameters.rows, token, visit * padded + column)) = stored;
-  };
-  store(channel, value * Inputs::kBoost);
-  if (channels + channel < padded) store(channels + channel, 0);
+// A lane has one channel of two tokens. An expert may end halfway through a depth tile, and zeros fill the rest.
+template <typename Weight>
+__device__ void finishGateUp(const Parameters& parameters, const Control& control, int visit, int channel,
+                             const float (&sums)[4]) {
+  using Inputs = InputTile<Weight>;
+  const ExpertsOp& op = parameters.op;
+  const int channels = op.gateUpRows() / 2, padded = roundUp(channels, Inputs::Tile::kColumns);
+#pragma unroll
+  for (int i = 0; i < 2; i++) {
+    const int token = lane() % 4 * 2 + i;
+    if (token >= parameters.rows) break;
+    float squares = 0;
+#pragma unroll
+    for (int warp = 0; warp < kMultipliers; warp++) squares += control.squares[token][warp];
+    const float factor = rsqrtf(squares * fastReciprocal(op.input.columns) + op.norm.epsilon);
+    const float weight = control.visits.weights[visit][token];
+    const float value = weight == 0 ? 0 : siluTimes(sums[i] * factor, sums[i + 2] * factor) * weight;
+    *Inputs::at(parameters.inner, parameters.rows, token, visit * padded + channel) = value * Inputs::kBoost;
+    if (channels + channel >= padded) continue;
+    *Inputs::at(parameters.inner, parameters.rows, token, visit * padded + channels + channel) = 0.f;
+  }
 }
 
 template <typename Weight>
 __global__ void __launch_bounds__(kThreads, 2) streamGateUp(const __grid_constant__ Parameters parameters) {
   const ExpertsOp& op = parameters.op;
-  Control& control = controlBlock();
-  const Visits& visits = control.visits;
-  const int liveRows = min(parameters.rows, parameters.step->tokens);
+  auto& control = *reinterpret_cast<Control*>(dynamicSharedMemory());
+  const int warp = uniform(threadIdx.x / kWarp), liveRows = min(parameters.rows, parameters.step->tokens);
+  const Pipeline<Weight, false> pipeline(parameters, op.gateUp, control);
+  const Divisor expertTiles(op.gateUpRows() / kTileRows);
   prefetchVector(op.norm.weight), prefetchVector(op.routing.bias);
   clear(control.visits);
   awaitEarlierKernels();
   letNextKernelStart();  // no earlier, as it reads the logits at once
-  listVisits(op, liveRows, control);
+  listVisits(op, warp, liveRows, control);
 
-  const int expertTiles = op.gateUpRows() / kTileRows;
-  const GateUpProduct product{op.gateUp, visits, expertTiles, visits.count * expertTiles,
-                              ceilDivide(op.input.columns, WeightTile<Weight>::kColumns)};
-  Ring<Weight, GateUpProduct> ring(parameters, product, control, 0);
-  ring.start([] {});
-  uint8_t* const tiles = reinterpret_cast<uint8_t*>(&control + 1) + kWarps * parameters.stages * sizeof(Stage<Weight>);
-  stageInputs<Weight>(parameters, product.depths, control, tiles);
-
+  const int depths = InputTile<Weight>::count(op.input.columns);
+  const GateUpProduct product{control.visits, expertTiles, depths, control.visits.count * expertTiles.value, depths};
+  if (warp == kFeeder) {
+    pipeline.feed(product);
+    requestedFlag(parameters) = 1;
+    return awaitAllCopies();
+  }
+  if (warp < kMultipliers) {
+    stageInputs<Weight>(parameters, depths, control, pipeline.end());
+    return pipeline.multiply(product, warp, pipeline.end());
+  }
   const auto finish = [&](int row, const float (&sums)[4]) {
-    const int visit = row / expertTiles, channel = row % expertTiles * kRowGroup + lane() / 4;
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-      const int token = lane() % 4 * 2 + i;
-      if (token >= parameters.rows) break;
-      float squares = 0;
-#pragma unroll
-      for (int warp = 0; warp < kWarps; warp++) squares += control.squares[token][warp];
-      const float factor = rsqrtf(__fdividef(squares, op.input.columns) + op.norm.epsilon);
-      const float gate = sums[i] * factor, weight = visits.weights[visit][token];
-      const float value = weight == 0 ? 0 : gate * sigmoid(gate) * (sums[i + 2] * factor) * weight;
-      storeInner<Weight>(parameters, visit, token, channel, value);
-    }
+    const auto [visit, tile] = expertTiles.divide(row);
+    finishGateUp<Weight>(parameters, control, visit, tile * kRowGroup + lane() / 4, sums);
   };
-  const auto inputsOf = [&](const Stage<Weight>&, int depth) {
-    return tiles + depth * InputTile<Weight>::bytes(parameters.rows);
-  };
-  multiplyRows(parameters, product, ring, control, inputsOf, [](int) {}, finish);
+  pipeline.collect(product.rows, [](int) {}, finish);
 }
 
 template <typename Weight>
 __global__ void __launch_bounds__(kThreads, 2) streamDown(const __grid_constant__ Parameters parameters) {
   const ExpertsOp& op = parameters.op;
-  Control& control = controlBlock();
+  auto& control = *reinterpret_cast<Control*>(dynamicSharedMemory());
+  const int warp = uniform(threadIdx.x / kWarp);
   letNextKernelStart();
+  const Pipeline<Weight, true> pipeline(parameters, op.down, control);
   clear(control.visits);
-  listVisits(op, min(parameters.rows, parameters.step->tokens), control);
+  listVisits(op, warp, min(parameters.rows, parameters.step->tokens), control);
 
-  const int expertDepths = ceilDivide(op.down.weight.columns, WeightTile<Weight>::kColumns);
-  const DownProduct product{op.down,
-                            control.visits,
-                            op.downRows() / kTileRows,
-                            expertDepths,
-                            ceilDivide(op.output.columns, kTileRows),
-                            control.visits.count * expertDepths};
-  Ring<Weight, DownProduct> ring(parameters, product, control, InputTile<Weight>::bytes(parameters.rows));
-  ring.start([] { awaitEarlierKernels(); });
+  const int depths = InputTile<Weight>::count(op.down.weight.columns), rows = ceilDivide(op.output.columns, kTileRows);
+  const DownProduct product{
+      control.visits, Divisor(depths), op.downRows() / kTileRows, depths, rows, control.visits.count * depths};
+  if (warp == kFeeder) {
+    while (!requestedFlag(parameters)) __nanosleep(100);
+    pipeline.feed(product);
+    __syncwarp();
+    requestedFlag(parameters) = 0;
+    return awaitAllCopies();
+  }
+  if (warp < kMultipliers) return pipeline.multiply(product, warp, nullptr);
 
   const auto eachOutput = [&](int row, auto visit) {
 #pragma unroll
@@ -225,9 +185,8 @@ __global__ void __launch_bounds__(kThreads, 2) streamDown(const __grid_constant_
     eachOutput(
         row, [&](int i, int token, int column) { op.output.row<bf16>(token)[column] = sums[i] + float(residual[i]); });
   };
-  multiplyRows(
-      parameters, product, ring, control, [](const Stage<Weight>& stage, int) { return stage.inputs; }, prepare,
-      finish);
+  awaitEarlierKernels();
+  pipeline.collect(rows, prepare, finish);
 }
 
 // One of the two kernels, with what its shared memory must hold.
@@ -238,7 +197,7 @@ struct Phase {
 
   int stagesIn(int sharedBytes, int rows) const {
     const int ringBytes = sharedBytes - sizeof(Control) - rows * fixedBytesPerRow;
-    return std::min(kMostStages, ringBytes / (kWarps * (stageBytes + rows * stageBytesPerRow)));
+    return std::min(kMostStages, ringBytes / (stageBytes + rows * stageBytesPerRow));
   }
 
   // With many inputs a kernel runs long, and a deep ring is worth more than overlapping its neighbours.
@@ -255,10 +214,9 @@ struct Phase {
 RowLaunch compileStreamed(Context& context, const ExpertsOp& op) {
   if (op.gateUp.weight.dtype != op.down.weight.dtype) return nullptr;
   const auto [gateUp, down] = pickForWeights(op.down.weight.dtype, {}, [&]<typename Weight, bool>() {
-    const int tileBytes = InputTile<Weight>::bytes(1),
-              depths = ceilDivide(op.input.columns, WeightTile<Weight>::kColumns);
+    const int tileBytes = InputTile<Weight>::bytes(1), depths = InputTile<Weight>::count(op.input.columns);
     return std::pair{Phase{context.load(streamGateUp<Weight>), sizeof(Stage<Weight>), 0, depths * tileBytes},
-                     Phase{context.load(streamDown<Weight>), sizeof(Stage<Weight>), tileBytes, 0}};
+                     Phase{context.load(streamDown<Weight>), sizeof(Stage<Weight>), kMultipliers * tileBytes, 0}};
   });
   const int mostRows = std::min(op.input.rows, kStreamedRows);
   if (gateUp.stagesIn(context.sharedBytesPerBlock, mostRows) < 2) return nullptr;
@@ -267,8 +225,8 @@ RowLaunch compileStreamed(Context& context, const ExpertsOp& op) {
   const Allocation memory =
       context.scratch(Scratch::experts, kCounterBytes + mostRows * op.picks() * mostRows * rowBytes);
   return [&context, op, gateUp, down, memory](int rows) {
-    const Parameters parameters{op, context.step,  static_cast<uint8_t*>(memory.get()) + kCounterBytes, rows,
-                                0,  context.hopper};
+    uint8_t* const inner = static_cast<uint8_t*>(memory.get()) + kCounterBytes;
+    const Parameters parameters{op, context.step, static_cast<int*>(memory.get()), inner, rows, 0, context.hopper};
     gateUp.launch(context, parameters);
     down.launch(context, parameters);
   };
