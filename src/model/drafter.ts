@@ -70,6 +70,7 @@ export async function buildDrafter(
       ...readingFrom(await open(source), recognizeFormat(config), target.shard.memory, { dtype, quantize: narrow }),
     };
     const drafter = (method === "eagle3" ? buildEagle3 : buildDraftModel)(target, shard, config);
+    for (const note of shard.modules.notes) target.shard.modules.notes.add(note);
     return { drafter, transfers: [...transfers, ...shard.weights.transfers] };
   } catch (cause) {
     throw cause instanceof UserError ? new UserError(`--speculative-config: ${cause.message}`, { cause }) : cause;

@@ -2,7 +2,7 @@ import { type DeviceOptions, type Group, loadAddon } from "../program/addon.js";
 import { setUpNccl } from "./nccl.js";
 import type { Nodes } from "./nodes/nodes.js";
 import type { Placement } from "./placement.js";
-import type { RankGroup } from "./rank-group.js";
+import type { RankWorkers } from "./rank-workers.js";
 import { type GroupMembers, listGroups, type Topology } from "./topology.js";
 
 export interface Membership {
@@ -37,7 +37,7 @@ function routeOnCpu(group: GroupMembers, local: readonly number[], nodes?: Nodes
 }
 
 /** Node 0 makes the ids. Each holds the random number that admits a rank to its group, so they travel only encrypted. */
-async function routeOnCards(count: number, ranks: RankGroup, library: string, nodes?: Nodes): Promise<Route[]> {
+async function routeOnCards(count: number, ranks: RankWorkers, library: string, nodes?: Nodes): Promise<Route[]> {
   const makeId = (): Promise<Uint8Array> => ranks.call(0, "createNcclId", library);
   let ids = await Promise.all(Array.from({ length: ranks.members[0] === 0 ? count : 0 }, makeId));
   if (nodes) ids = (await nodes.share(ids.map((id) => [...id])))[0].map((bytes) => Uint8Array.from(bytes));
@@ -46,7 +46,7 @@ async function routeOnCards(count: number, ranks: RankGroup, library: string, no
 
 /** Gives this node's ranks what they need to meet the others. */
 export async function formGroups(
-  ranks: RankGroup,
+  ranks: RankWorkers,
   topology: Topology,
   { kind, cards }: Placement,
   nodes?: Nodes,

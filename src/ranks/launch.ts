@@ -14,7 +14,7 @@ import type { Nodes } from "./nodes/nodes.js";
 import type { NodeSettings } from "./nodes/protocol.js";
 import { type Placement, placeRanks } from "./placement.js";
 import type { LoadReport } from "./rank.js";
-import type { RankGroup } from "./rank-group.js";
+import type { RankWorkers } from "./rank-workers.js";
 import { type EngineSettings, type Model, planModel } from "./settings.js";
 import { createStepRing } from "./step-channel.js";
 
@@ -41,7 +41,7 @@ export interface Launched {
   rankInfos: RankInfo[];
 }
 
-async function loadWeights(ranks: RankGroup, plan: ModelPlan, logger: Logger): Promise<LoadReport[]> {
+async function loadWeights(ranks: RankWorkers, plan: ModelPlan, logger: Logger): Promise<LoadReport[]> {
   const loads = ranks.each((index) => ranks.call(index, "load", plan));
   const progress = startProgress(logger, "Loading weights", { total: 1, unit: "fraction" });
   const fractions = new Map(ranks.members.map((rank) => [rank, 0]));
@@ -55,7 +55,7 @@ async function loadWeights(ranks: RankGroup, plan: ModelPlan, logger: Logger): P
   return reports;
 }
 
-export async function launch(ranks: RankGroup, options: EngineOptions, nodes?: Nodes): Promise<Launched> {
+export async function launch(ranks: RankWorkers, options: EngineOptions, nodes?: Nodes): Promise<Launched> {
   const { logger, topology, version, kernels } = options;
   const share = async <T>(value: T): Promise<T[]> => (nodes ? nodes.share(value) : [value]);
   const placing = placeRanks(options, () => ranks.call(0, "probeCuda"));

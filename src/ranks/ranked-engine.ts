@@ -13,13 +13,13 @@ import { Generations } from "../engine/generations.js";
 import type { Command, Update } from "../engine/step-loop.js";
 import { ring, Word } from "./control.js";
 import type { Nodes } from "./nodes/nodes.js";
-import type { RankGroup } from "./rank-group.js";
+import type { RankWorkers } from "./rank-workers.js";
 import { findStuckRanks, watchSteps } from "./watchdog.js";
 import type { RankFault } from "./worker.js";
 
 export interface RankedEngineOptions {
   info: EngineInfo;
-  ranks: RankGroup;
+  ranks: RankWorkers;
   nodes?: Nodes;
   /** To the scheduler on rank 0. */
   port: MessagePort;

@@ -4,7 +4,7 @@ import type { Engine } from "../engine/api.js";
 import { UserError } from "../errors.js";
 import { type EngineOptions, type Launched, launch } from "./launch.js";
 import { Nodes } from "./nodes/nodes.js";
-import { RankGroup } from "./rank-group.js";
+import { RankWorkers } from "./rank-workers.js";
 import { RankedEngine } from "./ranked-engine.js";
 import { ranksOfNode } from "./topology.js";
 
@@ -13,9 +13,9 @@ const MEMORY_ADVICE =
   "--num-gpu-blocks-override or --max-num-batched-tokens.";
 
 /** From here on, a failure anywhere is a fault of this node's ranks. */
-async function startNode(options: EngineOptions): Promise<Launched & { ranks: RankGroup; nodes?: Nodes }> {
+async function startNode(options: EngineOptions): Promise<Launched & { ranks: RankWorkers; nodes?: Nodes }> {
   const { topology, node, rendezvous, logger } = options;
-  const ranks = new RankGroup(topology, node);
+  const ranks = new RankWorkers(topology, node);
   const nodes = rendezvous && new Nodes(rendezvous, logger);
   nodes?.on("failed", ({ node, rank = ranksOfNode(topology, node)[0], message }) => ranks.fail(rank, { message }));
   const faulted = async (): Promise<never> => {

@@ -1,6 +1,6 @@
 import { setTimeout } from "node:timers/promises";
 import { Word } from "./control.js";
-import type { RankGroup } from "./rank-group.js";
+import type { RankWorkers } from "./rank-workers.js";
 
 const TICK_MS = 100;
 /** How long the ranks that were only waiting get to give up. */
@@ -27,7 +27,7 @@ export function watchSteps(control: Int32Array, seconds: number, onStall: () => 
 }
 
 /** After an abort, the ranks that were waiting for another end. The one that they waited for does not. */
-export async function findStuckRanks(ranks: RankGroup): Promise<number[]> {
+export async function findStuckRanks(ranks: RankWorkers): Promise<number[]> {
   for (let tick = 0; tick < GIVE_UP_TICKS && ranks.laggards.length > 1; tick++) await setTimeout(TICK_MS);
   return ranks.laggards;
 }

@@ -14,7 +14,7 @@ import { Nodes } from "../../src/ranks/nodes/nodes.js";
 import type { NodeSettings } from "../../src/ranks/nodes/protocol.js";
 import { clientTls } from "../../src/ranks/nodes/tls.js";
 import type { Placement } from "../../src/ranks/placement.js";
-import type { RankGroup } from "../../src/ranks/rank-group.js";
+import type { RankWorkers } from "../../src/ranks/rank-workers.js";
 import { scratchFolder } from "../e2e/helpers.js";
 import { freePort, SECRET } from "./support.js";
 
@@ -85,7 +85,7 @@ test("CUDA ranks get node 0's NCCL id for each of their groups", async () => {
     const ranks = {
       members: [2 * node, 2 * node + 1],
       call: async () => Uint8Array.of(made++),
-    } as unknown as RankGroup;
+    } as unknown as RankWorkers;
     const placement = { kind: "cuda", cards: [0, 1] } as Placement;
     return formGroups(ranks, { tensorRanks: 2, stages: 2, nodes: 2 }, placement, start(node));
   };

@@ -3,7 +3,6 @@ import { GRAPH_SEQUENCE_ROWS } from "../../program/buckets.js";
 import { DTYPE_BYTES, type Op, type Tensor } from "../../program/ops.js";
 import { matrixBytes, tensorBytes } from "../../program/tensors.js";
 import { type AttentionCase, attentionData, attentionStep, placeAttention, reserveCache } from "./attention-case.js";
-import { deltaBenchmarks } from "./delta-benchmarks.js";
 import { type LinearCase, linearData, placeLinear, placeLinearWeights, tensorCoreGain } from "./linear-case.js";
 import { randomTensor } from "./random.js";
 import { placeSample, type SampleRequest, sampleData, sampleStep } from "./sample-case.js";
@@ -28,7 +27,7 @@ export interface Benchmark {
 }
 
 /** Copies take turns over this much memory, which is more than any cache holds. */
-const ROTATION_BYTES = 200e6;
+export const ROTATION_BYTES = 200e6;
 const MOST_COPIES = 256;
 const MOST_CAPTURED_ROWS = 256;
 
@@ -185,14 +184,13 @@ function linearBenchmarks({ shapes, layer, rows: rowCounts }: Suite, traits: Dev
   );
 }
 
-export function listBenchmarks(kind: DeviceOptions["kind"], traits: DeviceTraits): Benchmark[] {
+export function denseBenchmarks(kind: DeviceOptions["kind"], traits: DeviceTraits): Benchmark[] {
   const suite = SUITES[kind];
   return [
     ...linearBenchmarks(suite, traits),
     ...suite.heads.flatMap((heads) =>
       [false, true].flatMap((f8Cache) => suite.batches.map((batch) => attentionBenchmark(heads, f8Cache, batch))),
     ),
-    ...deltaBenchmarks(kind),
     ...Object.entries(REQUESTS).flatMap(([name, request]) =>
       suite.outputs.map((outputs) => sampleBenchmark(name, request, outputs)),
     ),

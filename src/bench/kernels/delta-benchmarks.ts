@@ -1,6 +1,6 @@
 import type { DeviceOptions } from "../../program/addon.js";
 import { tensorBytes } from "../../program/tensors.js";
-import type { Benchmark, Workload } from "./benchmarks.js";
+import { type Benchmark, ROTATION_BYTES, type Workload } from "./benchmarks.js";
 import { type DeltaCase, placeDelta, reserveDeltaSlots } from "./delta-case.js";
 import { buildStep } from "./step.js";
 import type { Testbed } from "./testbed.js";
@@ -18,8 +18,7 @@ const SUITES: Record<DeviceOptions["kind"], { shapes: DeltaCase[]; batches: Batc
   cpu: { shapes: [{ keyHeads: 16, heads: 16, headSize: 128 }], batches: [[1, 1], [16, 1], [1, 512]] },
 };
 
-/** Copies take turns over more memory than any cache holds, and are enough to hide the start of a step. */
-const ROTATION_BYTES = 200e6;
+/** Enough to hide the start of a step. */
 const FEWEST_COPIES = 4;
 
 function deltaBenchmark(spec: DeltaCase, [sequences, rows]: Batch): Benchmark {

@@ -1,7 +1,8 @@
 import { type DeviceChoice, openDevice } from "../device.js";
 import { type Column, microsecondsCell, percent, pickCases, saveJson, startTable, teraflopsCell } from "../report.js";
-import { listBenchmarks } from "./benchmarks.js";
+import { denseBenchmarks } from "./benchmarks.js";
 import { CARD_COLUMNS, type CardState, monitorCard } from "./card-monitor.js";
+import { deltaBenchmarks } from "./delta-benchmarks.js";
 import { expertsBenchmarks } from "./experts-benchmarks.js";
 import { latentBenchmarks } from "./latent-benchmarks.js";
 import { findCeilings, measure, shareOfCeiling, type Timing } from "./measure.js";
@@ -32,7 +33,8 @@ export async function runKernelBench(options: KernelBenchOptions): Promise<void>
   const traits = device.traits();
   const benchmarks = pickCases(
     [
-      ...listBenchmarks(kind, traits),
+      ...denseBenchmarks(kind, traits),
+      ...deltaBenchmarks(kind),
       ...latentBenchmarks(kind),
       ...expertsBenchmarks(kind, traits),
       ...vectorBenchmarks(kind),

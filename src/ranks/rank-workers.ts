@@ -26,7 +26,7 @@ interface RankEvents {
 }
 
 /** This node's ranks, from the main thread: one piscina pool and one long task each. An index counts within the node. */
-export class RankGroup extends EventEmitter<RankEvents> {
+export class RankWorkers extends EventEmitter<RankEvents> {
   /** Each one's rank among those of all nodes. */
   readonly members: number[];
   /** The indices of those that read their steps from the channel. */
