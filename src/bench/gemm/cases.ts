@@ -11,11 +11,9 @@ export const FORMATS = {
 
 export type Format = keyof typeof FORMATS;
 
-export const FAMILIES = ["square", "batched", "model"] as const;
-
 /** `batch` products of an m × k input and an n × k weight, each with operands of its own. */
 interface Shape {
-  family: (typeof FAMILIES)[number];
+  family: "square" | "batched" | "model";
   label: string;
   batch: number;
   m: number;

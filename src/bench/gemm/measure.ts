@@ -1,5 +1,6 @@
 import { setTimeout } from "node:timers/promises";
 import type { NativeDevice } from "../../program/addon.js";
+import { GRAPH_SEQUENCE_ROWS } from "../../program/buckets.js";
 import { tensorBytes } from "../../program/tensors.js";
 import { storedBytes } from "../../program/weight-traffic.js";
 import { copies } from "../kernels/benchmarks.js";
@@ -31,6 +32,16 @@ const REST_SECONDS = 0.2;
 /** Weights rotate through more than a cache holds, unless that makes one run much longer than this. */
 const RUN_MEGAFLOPS = { cuda: 2e6, cpu: 5e3 };
 
+/** A graph spares small products the host's launches. */
+const MOST_CAPTURED_ROWS = 2048;
+
+function stepOf(rows: number, sequenceRows: number): Int32Array {
+  const length = Math.ceil(rows / sequenceRows);
+  return buildStep(
+    Array.from({ length }, (_, index) => ({ rows: Math.min(sequenceRows, rows - index * sequenceRows) })),
+  );
+}
+
 /** Times a burst, then `seconds` of load, of which the second half counts. */
 export async function measureGemm(
   device: NativeDevice,
@@ -54,10 +65,9 @@ export async function measureGemm(
     mostCopies,
   ).flat();
 
-  // A graph runs all its tensors' rows, and spares small products the host's launches.
-  const capture = graphs && ops.length > 1;
+  const capture = graphs && m <= MOST_CAPTURED_ROWS;
   const program = device.compile(ops, { capture });
-  const step = buildStep([{ rows: capture ? 1 : m }]);
+  const step = stepOf(m, capture ? GRAPH_SEQUENCE_ROWS : m);
   const microsecondsOver = (span: number): number =>
     (1000 * batch * medianMilliseconds(device, program, step, span)) / ops.length;
   device.run(program, step);

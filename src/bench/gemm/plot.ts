@@ -1,11 +1,11 @@
 import { type Axis, COLOURS, document, element, linearAxis, MARGIN, pixel, rule, text } from "../svg.js";
-import { FAMILIES, FORMATS, type Format } from "./cases.js";
+import { FORMATS, type Format } from "./cases.js";
 import type { GemmFigures } from "./run.js";
 
-const TITLES = {
-  square: "Square products, by size",
-  batched: "Batches of square products, as count x size",
-  model: "A model's linears, as rows x outputs x inputs",
+const TITLES: Record<GemmFigures["family"], (rows: number) => string> = {
+  square: () => "Square products, by size",
+  batched: () => "Batches of square products, as count x size",
+  model: (rows) => `A model's linears at ${rows === 1 ? "one row" : `${rows} rows`}, as rows x outputs x inputs`,
 };
 const LEGEND = { bf16: "BF16", fp8: "FP8", sparse: "2:4 sparse FP8", fp4: "FP4" };
 const WIDTH = 1100;
@@ -16,6 +16,10 @@ const LEGEND_PITCH = 130;
 const WIDEST_BAR = 24;
 
 const formats = Object.keys(FORMATS) as Format[];
+
+function titleOf({ family, m }: GemmFigures): string {
+  return TITLES[family](m);
+}
 
 /** The burst is an outline around, or within, the sustained rate's bar. */
 function drawBars(
@@ -40,20 +44,18 @@ function drawPanel(cases: GemmFigures[], top: number): string[] {
   const rates = cases.flatMap(({ teraflops, burstTeraflops }) => [teraflops, burstTeraflops]);
   const y = linearAxis(rates, bottom, top);
   return [
-    text(MARGIN, top - 14, TITLES[cases[0].family], { "font-weight": "bold" }),
+    text(MARGIN, top - 14, titleOf(cases[0]), { "font-weight": "bold" }),
     ...y.ticks.flatMap((tick) => [
       rule(MARGIN, y.place(tick), right, y.place(tick)),
       text(MARGIN - 8, y.place(tick) + 4, tick, { "text-anchor": "end" }),
     ]),
-    ...labels.map((label) => text(centreOf(label), bottom + 16, label, { "text-anchor": "middle", "font-size": 9 })),
+    ...labels.map((label) => text(centreOf(label), bottom + 16, label, { "text-anchor": "middle" })),
     ...cases.flatMap((figures) => drawBars(figures, centreOf(figures.label), barWidth, y)),
   ];
 }
 
-/** A panel for each family of shapes that was run. */
 export function drawGemmPlot(cases: GemmFigures[], title: string): string {
-  const families = FAMILIES.map((family) => cases.filter((figures) => figures.family === family));
-  const panels = families.filter((members) => members.length > 0);
+  const panels = [...new Set(cases.map(titleOf))].map((panel) => cases.filter((each) => titleOf(each) === panel));
   return document(WIDTH, FIRST_PANEL_TOP + panels.length * PANEL_PITCH - 30, title, [
     text(MARGIN, 47, "TFLOPS. Solid: sustained. Outline: a burst after a rest.", { fill: "#666" }),
     ...formats.flatMap((format, index) => [

@@ -109,6 +109,7 @@ const FORMATS = {
   prequantized: { weights: "row", quantize: "static", input: "f8" },
   channel: { weights: "row", quantize: "token" },
   block: { weights: "block", quantize: "token" },
+  "block-prequantized": { weights: "block", quantize: "static", input: "f8" },
   vector: { weights: "vector", quantize: "token" },
   sparse: { weights: "sparse", quantize: "token" },
   fp4: { weights: "fp4", quantize: "token" },
@@ -175,7 +176,7 @@ function linearBenchmarks({ shapes, layer, rows: rowCounts }: Suite, traits: Dev
   return linears.flatMap(({ n, k, format, fusion }) =>
     rowCounts.flatMap((rows) => {
       const quantizes = traits.fp8Activations && rows > traits.wideActivationRows;
-      const redundant = format === "prequantized" ? !quantizes : format === "static" && !traits.fp8Activations;
+      const redundant = format.endsWith("prequantized") ? !quantizes : format === "static" && !traits.fp8Activations;
       if (redundant || (fusion === "head" && rows > MOST_CAPTURED_ROWS)) return [];
       const spec: LinearCase = { rows, n, k, ...FORMATS[format], ...(fusion && FUSIONS[fusion]) };
       if (!quantizes) spec.quantize = undefined;
