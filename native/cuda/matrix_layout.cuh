@@ -3,8 +3,8 @@
 // A matrix is cut into tiles of 16 rows. Tiles follow each other along K, so 16 whole rows are one contiguous stream.
 //
 // A dense tile has rows of 128 bytes, with the 16-byte chunks of row r permuted by XOR with r % 8, which is the
-// swizzle that wgmma expects. A compressed tile has 128 columns and reaches the tensor cores through registers, so it
-// is stored by lane: lane l has a part of rows l / 4 and l / 4 + 8.
+// swizzle that wgmma expects. A compressed tile has 128 columns. Lane l of a warp takes a part of rows l / 4 and
+// l / 4 + 8 of any tile.
 #pragma once
 
 #include "core/tensor.h"
@@ -18,14 +18,16 @@ constexpr int kTileRowBytes = 128;
 constexpr int kTileBytes = kTileRows * kTileRowBytes;
 constexpr int kChunkBytes = 16;
 
-// A tile of 2:4 sparse f8, as wgmma.sp takes each half of its columns. Lane l has the codes of columns 8 (l % 4) to
-// 8 (l % 4) + 7 of every 32.
+// A tile of 2:4 sparse f8, as wgmma.sp takes it. Its codes are unswizzled blocks of 8 rows by 16 bytes.
 struct SparseF8 {
   // Places are stored XOR this, so that zero bytes are a valid tile.
   static constexpr uint32_t kFirstTwoPlaces = 0x44444444;
 
-  Run<uint32_t, 4> codes[2][kWarp];  // [column / 64][lane][2 (column / 32 % 2) + row / 8]
-  Run<uint32_t, 2> places[kWarp];    // [4 (row % 8) + 2 (column / 32 % 2) + row / 8][column / 64], two bits a code
+  // Half h has the codes of rows 8 h on, but the places of columns 64 h on: two bits for each code.
+  struct Half {
+    uint32_t codes[4][kWarp];  // [column / 32][4 (row % 8) + column / 8 % 4]
+    uint32_t places[kWarp];    // [4 (row % 8) + 2 (column / 32 % 2) + row / 8]
+  } halves[2];
 };
 
 // A tile of E2M1 codes with an f8 scale for every 16. Lane l has columns 32 (l % 4) to 32 (l % 4) + 31. A word holds

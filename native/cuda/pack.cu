@@ -54,8 +54,9 @@ __device__ void place(SparseF8& tile, int tileRow, int column, const PackOp& op,
     places |= (quad.places[0] | quad.places[1] << 2) << 4 * i;
     if (!quad.valid) op.faults.row<int32_t>(0)[0] = 1;
   }
-  tile.codes[column / 64][firstLane + eighth][word] = codes;
-  reinterpret_cast<uint8_t*>(&tile.places[firstLane + word][column / 64])[eighth] = places ^ SparseF8::kFirstTwoPlaces;
+  tile.halves[tileRow / 8].codes[column / 32][firstLane + eighth] = codes;
+  reinterpret_cast<uint8_t*>(&tile.halves[column / 64].places[firstLane + word])[eighth] =
+      places ^ SparseF8::kFirstTwoPlaces;
 }
 
 template <typename Tile>

@@ -34,6 +34,17 @@ class Operand {
   uint32_t low_;
 };
 
+// An operand with no swizzle: blocks of 8 rows by 16 bytes follow each other along K, and runs of 8 rows lie
+// `runBytes` apart.
+struct PlainOperand {
+  uint32_t address, runBytes;
+
+  __device__ uint64_t descriptor() const {
+    constexpr uint32_t kBlockStride = 128 / 16;
+    return address / 16 % (1 << 14) | kBlockStride << 16 | uint64_t{runBytes / 16} << 32;
+  }
+};
+
 __device__ inline void beginProducts() { HOPPER_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
 __device__ inline void commitProducts() { HOPPER_ASM("wgmma.commit_group.sync.aligned;" :: : "memory"); }
 template <int kStillPending>
@@ -126,27 +137,28 @@ DEFINE_PRODUCT(160, 80, "%80, %81", "%82")
 DEFINE_PRODUCT(192, 96, "%96, %97", "%98")
 DEFINE_PRODUCT(224, 112, "%112, %113", "%114")
 DEFINE_PRODUCT(256, 128, "%128, %129", "%130")
-// The same in f8 with `a` in registers: lane l has bytes 4 (l % 4) on of rows l / 4 and l / 4 + 8, then those 16
-// further. The sparse one takes 64 bytes of b, and the 2 of each 4 in `a` that `places` names.
-#define F8_REGISTER_PRODUCT(kind, shape, N, operands, keep) \
+// The same in f8, in two more forms. In registers, lane l has bytes 4 (l % 4) on of rows l / 4 and l / 4 + 8 of `a`,
+// then those 16 further. A sparse `a` meets 64 bytes of b: the 2 of each 4 that `places` names.
+#define F8_PRODUCT(kind, shape, N, operands, keep, ...) \
   HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, " keep ", 0; wgmma.mma_async." kind "sync.aligned." shape \
-             ".f32.e4m3.e4m3 {" NAMES_##N "}, " operands ", keep, 1, 1; }" : SUMS_##N(0) : "r"(a[0]), "r"(a[1]), \
-             "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{accumulate}), "r"(places))
-#define DEFINE_F8_REGISTER_PRODUCTS(columns, N, operands, keep, placesName) \
+             ".f32.e4m3.e4m3 {" NAMES_##N "}, " operands ", keep, 1, 1; }" : SUMS_##N(0) : "r"(int{accumulate}), \
+             "l"(b.descriptor()), __VA_ARGS__)
+#define DEFINE_F8_PRODUCTS(columns, N, bName, first, second, third, fourth) \
   __device__ inline void multiplyAsync(float (&sums)[N / 4][4], const uint32_t (&a)[4], Operand b, bool accumulate) { \
-    constexpr uint32_t places = 0; \
-    F8_REGISTER_PRODUCT("", "m64n" #columns "k32", N, operands, keep); \
+    F8_PRODUCT("", "m64n" #columns "k32", N, "{%" #first ",%" #second ",%" #third ",%" #fourth "}, %" #bName, "%" #N, \
+               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); \
   } \
-  __device__ inline void multiplySparseAsync(float (&sums)[N / 4][4], const uint32_t (&a)[4], uint32_t places, \
-                                             Operand b, bool accumulate) { \
-    F8_REGISTER_PRODUCT("sp.", "m64n" #columns "k64", N, operands ", " placesName ", 0", keep); \
+  __device__ inline void multiplySparseAsync(float (&sums)[N / 4][4], PlainOperand a, uint32_t places, Operand b, \
+                                             bool accumulate) { \
+    F8_PRODUCT("sp.", "m64n" #columns "k64", N, "%" #first ", %" #bName ", %" #second ", 0", "%" #N, \
+               "l"(a.descriptor()), "r"(places)); \
   }
-DEFINE_F8_REGISTER_PRODUCTS(16, 8, "{%8,%9,%10,%11}, %12", "%13", "%14")
-DEFINE_F8_REGISTER_PRODUCTS(32, 16, "{%16,%17,%18,%19}, %20", "%21", "%22")
-DEFINE_F8_REGISTER_PRODUCTS(64, 32, "{%32,%33,%34,%35}, %36", "%37", "%38")
-DEFINE_F8_REGISTER_PRODUCTS(128, 64, "{%64,%65,%66,%67}, %68", "%69", "%70")
-DEFINE_F8_REGISTER_PRODUCTS(192, 96, "{%96,%97,%98,%99}, %100", "%101", "%102")
-DEFINE_F8_REGISTER_PRODUCTS(256, 128, "{%128,%129,%130,%131}, %132", "%133", "%134")
+DEFINE_F8_PRODUCTS(16, 8, 9, 10, 11, 12, 13)
+DEFINE_F8_PRODUCTS(32, 16, 17, 18, 19, 20, 21)
+DEFINE_F8_PRODUCTS(64, 32, 33, 34, 35, 36, 37)
+DEFINE_F8_PRODUCTS(128, 64, 65, 66, 67, 68, 69)
+DEFINE_F8_PRODUCTS(192, 96, 97, 98, 99, 100, 101)
+DEFINE_F8_PRODUCTS(256, 128, 129, 130, 131, 132, 133)
 // sums[64 × columns] += a[64 × 16] · b[16 × columns] in bf16, with `a` as in multiplyAdd and `b` transposed.
 #define DEFINE_REGISTER_PRODUCT(columns, N, operands) \
   __device__ inline void multiplyAddAsync(float (&sums)[N / 4][4], const uint32_t (&a)[4], Operand b) { \

@@ -145,8 +145,8 @@ struct WeightTile<SparseF8> {
     }
   };
 
-  Chunk codes[2];
-  Chunk places;  // [2 × row half + column half]
+  uint32_t codes[2][kParts];   // [row half][part]
+  Run<uint32_t, 2> places[2];  // [column half][row half]
 
   __device__ static int chunkOf(int part) { return placeOf(4 * part + threadIdx.x % 4); }
   __device__ static int placeOf(int chunk) { return (chunk & ~3) + chunk % 2 * 2 + chunk / 2 % 2; }
@@ -164,8 +164,11 @@ struct WeightTile<SparseF8> {
   __device__ void load(const uint8_t* tile) {
     const auto& stored = *reinterpret_cast<const SparseF8*>(tile);
     const int lane = threadIdx.x % kWarp;
-    codes[0] = stored.codes[0][lane], codes[1] = stored.codes[1][lane];
-    places = reinterpret_cast<const Chunk*>(stored.places)[lane / 2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      for (int part = 0; part < kParts; part++) codes[half][part] = stored.halves[half].codes[part][lane];
+      places[half] = loadRun<2>(stored.halves[half].places + (lane & ~1));
+    }
   }
 
   __device__ Part decode(int index) const {
@@ -173,9 +176,9 @@ struct WeightTile<SparseF8> {
     uint32_t groups[2];  // every other nibble, gathered in bytes 0 and 2
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const uint32_t word = codes[index / 2][index % 2 * 2 + half];
+      const uint32_t word = codes[half][index];
       part.pairs[0][half] = widenPair<0, 1>(word), part.pairs[0][half + 2] = widenPair<2, 3>(word);
-      const uint32_t spread = places[2 * half + index / 2] >> threadIdx.x % 2 * 4 & 0x0f0f0f0f;
+      const uint32_t spread = places[index / 2][half] >> threadIdx.x % 2 * 4 & 0x0f0f0f0f;
       groups[half] = (spread | spread >> 4) ^ SparseF8::kFirstTwoPlaces;
     }
     part.places = __byte_perm(groups[0], groups[1], 0x6420);

@@ -36,7 +36,7 @@ class InputWindow {
   }
 
   // `depth` counts from the first warp's, and goes round K in steps of kWarps.
-  // Each chunk passes through prepare(token, column, chunk) as it is dealt out.
+  // Each chunk passes through prepare(load, token, column, chunk) as it is dealt out.
   template <typename Prepare>
   __device__ void take(int depth, bool firstRound, Operands& operands, Prepare prepare) {
     const int windowDepths = kWarps * kStreamedRows >> tokenBits_, offset = depth & windowDepths - 1;
@@ -46,20 +46,20 @@ class InputWindow {
 #pragma unroll
       for (int i = 0; i < kLaneChunks; i++) {
         const auto [token, column] = chunkOf(depth, i);
-        prepare(token, column, next_[i]);
+        prepare(i, token, column, next_[i]);
         slots_[place(loadedSlot(i), WeightTile<Weight>::placeOf(threadIdx.x % kChunks))] = next_[i];
       }
       __syncwarp();
       if (severalWindows) request(depth + windowDepths < endDepth_ ? depth + windowDepths : 0);
     }
-    const int slot = (offset / kWarps << tokenBits_) + (threadIdx.x % kWarp / 4 & (1 << tokenBits_) - 1);
+    const unsigned slot = (unsigned(offset) / kWarps << tokenBits_) + (threadIdx.x % kWarp / 4 & (1 << tokenBits_) - 1);
 #pragma unroll
     for (int i = 0; i < kLaneChunks; i++) operands[i] = slots_[place(slot, 4 * i + threadIdx.x % 4)];
   }
 
- private:
   __device__ static int loadedSlot(int load) { return (load * kWarp + threadIdx.x % kWarp) / kChunks; }
 
+ private:
   // The token and column of one of the lane's loads.
   __device__ int2 chunkOf(int firstDepth, int load) const {
     const int slot = loadedSlot(load), depth = firstDepth + (slot >> tokenBits_) * kWarps + threadIdx.x / kWarp;
@@ -67,7 +67,7 @@ class InputWindow {
   }
 
   // The four lanes of a token read side by side, and the next token's on the other banks.
-  __device__ static int place(int slot, int inSlot) { return slot * kChunks + (inSlot ^ slot % 2 * 4); }
+  __device__ static int place(unsigned slot, int inSlot) { return slot * kChunks + (inSlot ^ slot % 2 * 4); }
 
   const Parameters& parameters_;
   Chunk* const slots_;

@@ -12,15 +12,15 @@ inline int normBytes(const LinearOp& op) {
 }
 
 // An RMS norm's divisor is the same along K, so it waits for the epilogue. A layer norm measures its rows first.
-// Either way, the operands come out boosted for widened weights.
+// Either way, the inputs come out boosted for widened weights.
 template <typename Weight, bool kLayerNorm>
 class FusedNorm {
   using Tile = WeightTile<Weight>;
-  using Operands = InputWindow<Weight>::Operands;
+  using Inputs = InputWindow<Weight>;
   static constexpr float kBoost = Tile::kWidened ? kPartnerBoost : 1;
 
  public:
-  // Needs nothing of the previous kernel.
+  // Needs nothing of the previous kernel. The block must synchronise before it goes on.
   __device__ FusedNorm(const Parameters& parameters, Share share, Control& control, uint8_t* memory)
       : op_(parameters.op),
         rows_(parameters.rows),
@@ -37,7 +37,6 @@ class FusedNorm {
     };
     stage(op_.norm.weight, weights_, kLayerNorm ? 1 : kBoost);
     if (kLayerNorm && op_.norm.bias) stage(op_.norm.bias, biases_, 1);
-    __syncthreads();
   }
 
   // The warps share the tokens out. bf16 inputs leave FP32 enough bits to take the variance in one pass.
@@ -75,8 +74,48 @@ class FusedNorm {
   }
 
   // For eight inputs of one token, as they are dealt out. The whole warp must call.
-  __device__ void applyToChunk(int token, int column, Chunk& pairs) const {
-    if (!kLayerNorm) return;
+  __device__ void apply(int load, int token, int column, Chunk& pairs, bool firstRound) {
+    if constexpr (kLayerNorm) applyLayerNorm(token, column, pairs);
+    if (!rms() && !Tile::kWidened) return;
+    const uint32_t boost = packPair(kBoost, kBoost);
+    const Chunk factors =
+        rms() && column < op_.weight.columns ? pairsAt(weights_ + column) : Chunk{boost, boost, boost, boost};
+    if (rms() && firstRound) {
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const auto [x, y] = unpackPair(pairs[i]);
+        squares_[load] = fmaf(x, x, fmaf(y, y, squares_[load]));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++) pairs[i] = multiplyPairs(pairs[i], factors[i]);
+  }
+
+  // After the first round along K. The block must synchronise before it calls sumScale.
+  __device__ void publish() const {
+    if (!rms()) return;
+#pragma unroll
+    for (int load = 0; load < Inputs::kLaneChunks; load++) {
+      control_.squares[Inputs::loadedSlot(load)][threadIdx.x / kWarp] =
+          reduceLanes<Inputs::kChunks>(squares_[load], Sum{});
+    }
+  }
+
+  // What a token's sums still have to be multiplied by. The whole warp must call.
+  __device__ float sumScale(int token) const {
+    constexpr float kUnboost = Tile::kWidened ? kWidenedShrink / kPartnerBoost : 1;
+    if (!rms()) return kUnboost;
+    const int lane = threadIdx.x % kWarp, slot = lane / 4;
+    const auto pair = loadRun<2>(&control_.squares[slot][lane % 4 * 2]);
+    const float squares = reduceLanes((slot & (1 << tokenBitsOf(rows_)) - 1) == token ? pair[0] + pair[1] : 0, Sum{});
+    return kUnboost * rsqrtf(__fdividef(squares, op_.weight.columns) + op_.norm.epsilon);
+  }
+
+ private:
+  __device__ bool rms() const { return !kLayerNorm && op_.norm.kind == Norm::rms; }
+  __device__ static Chunk pairsAt(const bf16* values) { return loadRun<4>(reinterpret_cast<const uint32_t*>(values)); }
+
+  __device__ void applyLayerNorm(int token, int column, Chunk& pairs) const {
     const float mean = __shfl_sync(kAllLanes, mean_, token), factor = __shfl_sync(kAllLanes, factor_, token);
     if (column >= op_.weight.columns) return;
     const auto weights = pairsAt(weights_ + column), biases = op_.norm.bias ? pairsAt(biases_ + column) : Chunk{};
@@ -87,58 +126,11 @@ class FusedNorm {
     }
   }
 
-  __device__ void applyToOperands(Operands& operands, int depth, bool firstRound) {
-    const auto multiply = [&](auto factorsOf) {
-#pragma unroll
-      for (int i = 0; i < Tile::kParts; i++) {
-        const Chunk factors = factorsOf(i);
-        for (int j = 0; j < 4; j++) operands[i][j] = multiplyPairs(operands[i][j], factors[j]);
-      }
-    };
-    if (rms()) {
-      if (firstRound) addSquares(operands);
-      multiply([&](int i) { return pairsAt(weights_ + depth * Tile::kColumns + 8 * Tile::chunkOf(i)); });
-    } else if (Tile::kWidened) {
-      const uint32_t boost = packPair(kBoost, kBoost);
-      multiply([&](int) { return Chunk{boost, boost, boost, boost}; });
-    }
-  }
-
-  // After the first round along K. The block must synchronise before it calls sumScale.
-  __device__ void publish() const {
-    const int lane = threadIdx.x % kWarp, token = lane / 4;
-    if (rms() && token / 2 == lane % 4)
-      control_.squares[token][threadIdx.x / kWarp] = token % 2 ? squares_[1] : squares_[0];
-  }
-
-  // What a token's sums still have to be multiplied by.
-  __device__ float sumScale(int token) const {
-    constexpr float kUnboost = Tile::kWidened ? kWidenedShrink / kPartnerBoost : 1;
-    if (!rms()) return kUnboost;
-    float squares = 0;
-#pragma unroll
-    for (int warp = 0; warp < kWarps; warp++) squares += control_.squares[token][warp];
-    return kUnboost * rsqrtf(__fdividef(squares, op_.weight.columns) + op_.norm.epsilon);
-  }
-
- private:
-  __device__ bool rms() const { return !kLayerNorm && op_.norm.kind == Norm::rms; }
-  __device__ static Chunk pairsAt(const bf16* values) { return loadRun<4>(reinterpret_cast<const uint32_t*>(values)); }
-
-  // The inputs times themselves: a token's sum of squares is on the diagonal.
-  __device__ void addSquares(const Operands& operands) {
-#pragma unroll
-    for (int step = 0; step < 2 * Tile::kParts; step++) {
-      const uint32_t low = operands[step / 2][step % 2 * 2], high = operands[step / 2][step % 2 * 2 + 1];
-      multiplyAdd(squares_, {low, 0, high, 0}, low, high);
-    }
-  }
-
   const LinearOp& op_;
   const int rows_;
   Control& control_;
   bf16 *const weights_, *const biases_;
-  float squares_[4] = {};
+  float squares_[Inputs::kLaneChunks] = {};
   float mean_, factor_;  // lane t has token t's
 };
 

@@ -8,14 +8,13 @@ namespace octavo::cuda::streamed {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarp;
-constexpr int kMaxRingBytes = 90 * 1024;
-constexpr int kMaxStages = kMaxRingBytes / (kWarps * sizeof(Fp4));
+constexpr int kMaxStages = 8;
 constexpr int kBatchTiles = 4;  // row tiles that share one load of the inputs
 
 struct alignas(kChunkBytes) Control {
-  float squares[kStreamedRows][kWarps];
-  float2 moments[kWarps];  // sums of inputs and of their squares
-  Barrier landed[kWarps][kMaxStages];
+  float squares[kStreamedRows][kWarps];  // for each slot of the input windows
+  float2 moments[kWarps];                // sums of inputs and of their squares
+  Barrier landed[kMaxStages], taken[kMaxStages];
 };
 
 // One token's sums: a weight row and the one kRowGroup below it. The padding spreads tokens over the banks.

@@ -1,6 +1,6 @@
 // A linear of up to 8 rows, whose cost is reading the weights.
 //
-// Each block owns some row tiles, and its eight warps take turns at the depth tiles. A warp streams its tiles
+// Each block owns some row tiles, and its eight warps take turns at the depth tiles. The tiles stream
 // through a ring in shared memory, starting before the previous kernel ends, so memory stays busy between kernels.
 #include "core/ops/linear.h"
 #include "cuda/linear/epilogue.cuh"
@@ -28,6 +28,7 @@ class StreamedGemm {
     Inputs inputs(parameters_, share_, memory_);
     Epilogue epilogue = epilogueOf(0);
     FusedNorm<Weight, kLayerNorm> norm(parameters_, share_, control_, memory_);
+    __syncthreads();
     awaitEarlierKernels();
     inputs.request(0);
     norm.measure();
@@ -39,16 +40,23 @@ class StreamedGemm {
 #pragma unroll 1
       for (int depth = warp(); depth < share_.depthTiles; depth += kWarps) {
         typename Inputs::Operands operands;
-        inputs.take(depth - warp(), first, operands,
-                    [&](int token, int column, auto& chunk) { norm.applyToChunk(token, column, chunk); });
-        norm.applyToOperands(operands, depth, first);
+        inputs.take(depth - warp(), first, operands, [&](int load, int token, int column, Chunk& chunk) {
+          norm.apply(load, token, column, chunk, first);
+        });
 #pragma unroll
         for (int part = 0; part < Tile::kParts; part++) Tile::arrange(operands[part]);
 #pragma unroll
         for (int tile = 0; tile < kBatchTiles; tile++) {
           if (batch + tile >= share_.tiles) break;
-          ring.take([&](const uint8_t* weights, float2 scales) { multiply(weights, scales, operands, sums[tile]); });
+          float2 scales{1, 1};
+          const Tile weights = ring.take(scales);
+          multiply(weights, scales, operands, sums[tile]);
         }
+      }
+      if (idlesInLastRound()) {
+        float2 unused;
+#pragma unroll 1
+        for (int tile = batch; tile < min(batch + kBatchTiles, share_.tiles); tile++) ring.take(unused);
       }
       if (first) norm.publish();
       if (!first) __syncthreads();  // the last batch's sums have been read
@@ -62,6 +70,9 @@ class StreamedGemm {
   __device__ int warp() const { return warp_; }
   __device__ static int lane() { return threadIdx.x % kWarp; }
 
+  // Such a warp still has to take its turns in the ring.
+  __device__ bool idlesInLastRound() const { return warp() > (share_.depthTiles - 1) % kWarps; }
+
   __device__ TokenSums& sumsOf(int token) const {
     return reinterpret_cast<TokenSums*>(memory_ + parameters_.layout.sums)[token];
   }
@@ -72,14 +83,19 @@ class StreamedGemm {
     return Epilogue(op_, tile < share_.tiles ? Share::rowTile(tile) * kTileRows + lane() % kRowGroup : op_.weight.rows);
   }
 
-  __device__ static void multiply(const uint8_t* tile, float2 scales, const Inputs::Operands& operands,
+  __device__ static void multiply(const Tile& weights, float2 scales, const Inputs::Operands& operands,
                                   float (&sums)[4]) {
-    Tile weights;
-    weights.load(tile);
-    float chains[2][4] = {};  // two, to halve the latency
+    if constexpr (kCompressed<Weight>) {
+      // Decoding a part takes as long as the product before it.
 #pragma unroll
-    for (int part = 0; part < Tile::kParts; part++) weights.decode(part).multiplyAdd(chains[part % 2], operands[part]);
-    addScaled(sums, chains[0], scales), addScaled(sums, chains[1], scales);
+      for (int part = 0; part < Tile::kParts; part++) weights.decode(part).multiplyAdd(sums, operands[part]);
+    } else {
+      float chains[2][4] = {};  // two, to halve the latency
+#pragma unroll
+      for (int part = 0; part < Tile::kParts; part++)
+        weights.decode(part).multiplyAdd(chains[part % 2], operands[part]);
+      addScaled(sums, chains[0], scales), addScaled(sums, chains[1], scales);
+    }
   }
 
   __device__ void publish(const float (&sums)[kBatchTiles][4]) const {
@@ -143,8 +159,10 @@ Variant variantFor(const LinearOp& op) {
 Layout layOut(const LinearOp& op, int rows, int stageBytes, int sharedBytes) {
   const int inputBytes = kWarps * InputWindow<f8>::kBytes;
   const int sumBytes = rows * sizeof(TokenSums);
+  // A kernel's inputs queue behind the next one's first weights, and FP4 is decoded too slowly to make up for that.
+  const int mostStages = op.weight.dtype == DType::fp4 ? 6 : op.weight.dtype == DType::sparseF8 ? kMaxStages : 5;
   const int stages =
-      std::min<int>(kMaxRingBytes, sharedBytes - inputBytes - sumBytes - normBytes(op) - sizeof(Control)) / stageBytes;
+      std::min<int>(mostStages, (sharedBytes - inputBytes - sumBytes - normBytes(op) - sizeof(Control)) / stageBytes);
   const int inputs = stages * stageBytes;
   return {stages, inputs, inputs + inputBytes, inputs + inputBytes + sumBytes,
           inputs + inputBytes + sumBytes + normBytes(op)};

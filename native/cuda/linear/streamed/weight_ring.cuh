@@ -1,4 +1,7 @@
-// One warp's weight tiles, on their way through shared memory.
+// A block's weight tiles, on their way through shared memory.
+//
+// A stage holds a tile for each warp. They are neighbours along K, so one copy fills it. Asking for a copy takes a warp
+// as long as multiplying a tile, so the warps take turns at that.
 #pragma once
 
 #include "core/ops/linear.h"
@@ -19,30 +22,39 @@ class WeightRing {
       : parameters_(parameters),
         share_(share),
         control_(control),
-        tiles_(memory + warp_ * kBytes),
+        tiles_(memory),
         scaleCount_(scaleCountOf(parameters.op)),
-        scales_(reinterpret_cast<float*>(memory + parameters.layout.stages * kTileStride) + warp_ * scaleCount_) {
-    next_ = {0, warp_ < share.depthTiles ? 0 : share.tiles, warp_};
+        scales_(reinterpret_cast<float*>(memory + parameters.layout.stages * kTileStride)),
+        untilTurn_(warp_ + 1),
+        nextFill_(warp_ + parameters.layout.stages) {}
+
+  // The block must synchronise before it takes a tile.
+  __device__ void start() {
+    static_assert(kMaxStages <= kWarps);
+    if (const int stage = warp_; stage < parameters_.layout.stages) {
+      if (lane() == 0) {
+        control_.landed[stage].initialize((parameters_.bulkCopies ? 1 : kWarp) + kScaledByDepth * kWarp);
+        control_.taken[stage].initialize(kWarps);
+      }
+      __syncwarp();
+      if (stage < fillCount()) fill(stage, stage);
+    }
   }
 
-  __device__ void start() {
-    const int lane = threadIdx.x % kWarp;
-    if (lane < parameters_.layout.stages) {
-      control_.landed[warp_][lane].initialize((parameters_.bulkCopies ? 1 : kWarp) + scaleCount_);
+  // The warp's next tile, and the scales of the lane's two rows. Past the end of K they hold anything.
+  __device__ WeightTile<Weight> take(float2& scales) {
+    const int stage = cursor_.stage;
+    control_.landed[stage].wait(cursor_.parity);
+    WeightTile<Weight> tile;
+    tile.load(tiles_ + stage * kTileStride + warp_ * kBytes);
+    if constexpr (kScaledByDepth) {
+      scales = reinterpret_cast<float2*>(scalesOf(stage) + warp_ * scaleCount_)[lane() / 4 & scaleCount_ / 2 - 1];
     }
     __syncwarp();
-#pragma unroll 1
-    for (int stage = 0; stage < parameters_.layout.stages; stage++) request(stage);
-  }
-
-  // Calls use(tile, the scales of the lane's two rows), then asks for another tile in its place.
-  template <typename Use>
-  __device__ void take(Use use) {
-    control_.landed[warp_][cursor_.stage].wait(cursor_.parity);
-    use(tiles_ + cursor_.stage * kTileStride,
-        kScaledByDepth ? scalesOf(cursor_.stage)[threadIdx.x % kWarp / 4 & scaleCount_ / 2 - 1] : float2{1, 1});
-    request(cursor_.stage);
+    if (lane() == 0) control_.taken[stage].arrive();
+    if (--untilTurn_ < 0) refill();
     cursor_.advance(parameters_.layout.stages);
+    return tile;
   }
 
  private:
@@ -51,39 +63,54 @@ class WeightRing {
     return !kScaledByDepth ? 0 : op.scales.granularity == WeightScales::vector ? kTileRows : kTileRows / kRowGroup;
   }
 
-  __device__ float2* scalesOf(int stage) const {
-    return reinterpret_cast<float2*>(scales_ + stage * kWarps * scaleCount_);
+  __device__ static int lane() { return threadIdx.x % kWarp; }
+  __device__ float* scalesOf(int stage) const { return scales_ + stage * kWarps * scaleCount_; }
+  __device__ int rounds() const { return ceilDivide<unsigned>(share_.depthTiles, kWarps); }
+  __device__ int fillCount() const { return share_.tiles * rounds(); }
+
+  // The stage before the one just taken, which the other warps have most likely left.
+  __device__ void refill() {
+    if (nextFill_ < fillCount()) {
+      const bool lastLap = cursor_.stage == 0;
+      const int stage = (lastLap ? parameters_.layout.stages : cursor_.stage) - 1;
+      control_.taken[stage].wait(cursor_.parity ^ lastLap);
+      fill(stage, nextFill_);
+    }
+    untilTurn_ = kWarps - 1, nextFill_ += kWarps;
   }
 
-  __device__ void advance() {
-    if (++next_.tile < min(next_.batch + kBatchTiles, share_.tiles)) return;
-    next_.depth += kWarps;
-    if (next_.depth >= share_.depthTiles) next_.depth = warp_, next_.batch += kBatchTiles;
-    next_.tile = next_.batch;
-  }
+  // Exact for small numbers, in a few instructions.
+  __device__ static int quotient(int value, int divisor) { return (value + 0.5f) * fastReciprocal(divisor); }
 
-  __device__ void request(int stage) {
-    if (next_.tile >= share_.tiles) return;
+  // `index` counts in the share's order.
+  __device__ void fill(int stage, int index) const {
     const LinearOp& op = parameters_.op;
-    const int lane = threadIdx.x % kWarp;
-    const auto* source = static_cast<const uint8_t*>(op.weight.data) +
-                         size_t(Share::rowTile(next_.tile) * share_.depthTiles + next_.depth) * kBytes;
+    const int batch = quotient(index, kBatchTiles * rounds()) * kBatchTiles, inBatch = index - batch * rounds();
+    const int width = min(kBatchTiles, share_.tiles - batch), round = quotient(inBatch, width);
+    const int rowTile = Share::rowTile(batch + inBatch - round * width), depth = round * kWarps;
+    const int count = min(kWarps, share_.depthTiles - depth);
+    const auto* source =
+        static_cast<const uint8_t*>(op.weight.data) + size_t(rowTile * share_.depthTiles + depth) * kBytes;
     const uint32_t target = sharedAddress(tiles_) + stage * kTileStride;
-    Barrier& landed = control_.landed[warp_][stage];
-    __syncwarp();
+    Barrier& landed = control_.landed[stage];
     if (!parameters_.bulkCopies) {
-      for (int at = lane * kChunkBytes; at < kBytes; at += kWarp * kChunkBytes) copyOrZero(target + at, source + at);
+#pragma unroll 1
+      for (int at = lane() * kChunkBytes; at < count * kBytes; at += kWarp * kChunkBytes)
+        copyOrZero(target + at, source + at);
       landed.arriveWhenCopiesLand();
-    } else if (lane == 0) {
-      landed.arriveExpecting(kBytes);
-      copyBulk(target, source, kBytes, landed, cachePolicy(true));
+    } else if (lane() == 0) {
+      landed.arriveExpecting(count * kBytes);
+      copyBulk(target, source, count * kBytes, landed, cachePolicy(true));
     }
-    if (lane < scaleCount_) {
-      const int row = Share::rowTile(next_.tile) * kTileRows + lane / 2 + lane % 2 * kRowGroup;
-      copyWord(sharedAddress(scalesOf(stage)) + lane * sizeof(float), depthScaleAt(op.scales, row, next_.depth));
+    if constexpr (kScaledByDepth) {
+#pragma unroll 1
+      for (int i = lane(); i < count * scaleCount_; i += kWarp) {
+        const int inTile = i & scaleCount_ - 1, row = rowTile * kTileRows + inTile / 2 + inTile % 2 * kRowGroup;
+        copyWord(sharedAddress(scalesOf(stage) + i),
+                 depthScaleAt(op.scales, row, depth + (i >> __popc(scaleCount_ - 1))));
+      }
       landed.arriveWhenCopiesLand();
     }
-    advance();
   }
 
   const int warp_ = warpIndex();
@@ -93,9 +120,7 @@ class WeightRing {
   uint8_t* const tiles_;
   const int scaleCount_;
   float* const scales_;
-  struct {
-    int batch, tile, depth;
-  } next_;
+  int untilTurn_, nextFill_;
   RingCursor cursor_;
 };
 

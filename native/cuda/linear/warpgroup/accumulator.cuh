@@ -43,16 +43,16 @@ class Accumulator {
     finish(sums, previous);
   }
 
-  // One half of a tile is decoded while the other's products run.
+  // One half of a tile is made ready while the other's products run.
   template <typename During>
   __device__ void addCompressed(Sums& sums, During during) {
-    const uint8_t* tiles = memory_.ring + threadIdx.x / kWarp * sizeof(Weight);
+    const uint8_t* tiles = memory_.ring + group_ * (kWarpgroupRows / kTileRows) * sizeof(Weight);
     int previous = 0;
 #pragma unroll 1
     for (int depth = depths_.first; depth < depths_.end; depth++, cursor_.advance(parameters_.stages)) {
       awaitStage();
       const int offset = cursor_.stage * shape().stageBytes();
-      const Decoder<Weight> decoder(*reinterpret_cast<const Weight*>(tiles + offset), *memory_.fp4Table);
+      const Decoder<Weight> decoder(reinterpret_cast<const Weight*>(tiles + offset), *memory_.fp4Table);
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         auto decoded = decoder.decode(half);
@@ -79,6 +79,26 @@ class Accumulator {
     } else {
       addRescaling(sums, weightRow, during, [](auto start) { start(); });
     }
+  }
+
+  // With outputs in the ring, a tile's last stage is followed by one for each consumer. Returns this consumer's.
+  __device__ uint8_t* borrowStage() {
+#pragma unroll
+    for (int group = 0; group < kGroups; group++, cursor_.advance(parameters_.stages)) {
+      awaitStage();
+      release(cursor_.stage, group != group_);
+      if (group == group_) borrowed_ = cursor_.stage;
+    }
+    return memory_.ring + borrowed_ * shape().stageBytes();
+  }
+
+  // If one is borrowed, once the leader's store has read it.
+  __device__ void returnStage() {
+    if (!shape().wide() || borrowed_ < 0) return;
+    if (leadsGroup()) awaitStoresRead();
+    __syncwarp();
+    release(borrowed_);
+    borrowed_ = -1;
   }
 
  private:
@@ -167,6 +187,7 @@ class Accumulator {
   const uint32_t firstEmpty_;       // lane l of a warp releases stages to sharer l
   const bool releases_ = threadIdx.x % kWarp < parameters_.sharers;
   RingCursor cursor_;
+  int borrowed_ = -1;
 };
 
 }  // namespace octavo::cuda

@@ -1,4 +1,5 @@
-// Compressed weights reach wgmma through registers. A warp loads its tile, and multiplies half of it at a time.
+// What wgmma needs in registers of compressed weights. A warp loads its tile, one of the warpgroup's four, and
+// multiplies half of it at a time.
 #pragma once
 
 #include "cuda/linear/kernels.h"
@@ -28,28 +29,29 @@ struct Decoder;
 template <>
 struct Decoder<SparseF8> {
   struct Half {
-    Run<uint32_t, 4> codes;
+    PlainOperand codes;
     uint32_t places;
 
     template <int kRuns>
     __device__ void multiply(float (&sums)[kRuns][4], Operand inputs, bool accumulate) const {
-      multiplySparseAsync(sums, codes.values, places, inputs, accumulate);
+      multiplySparseAsync(sums, codes, places, inputs, accumulate);
     }
-    __device__ void pin() {
-      pinWords(codes.values);
-      asm volatile("" : "+r"(places)::"memory");
-    }
+    __device__ void pin() { asm volatile("" : "+r"(places)::"memory"); }
   };
 
-  __device__ Decoder(const SparseF8& tile, const Fp4Table&) : tile_(tile), places_(tile.places[threadIdx.x % kWarp]) {}
+  __device__ Decoder(const SparseF8* tiles, const Fp4Table&) : address_(sharedAddress(tiles)) {
+    const SparseF8& tile = tiles[threadIdx.x % kWarpgroup / kWarp];
+    for (int half = 0; half < 2; half++) places_[half] = tile.halves[half].places[threadIdx.x % kWarp];
+  }
 
   __device__ Half decode(int half) const {
-    return {tile_.codes[half][threadIdx.x % kWarp], places_[half] ^ SparseF8::kFirstTwoPlaces};
+    constexpr uint32_t kHalfBytes = sizeof(SparseF8::Half), kCodeBytes = sizeof(SparseF8::Half::codes);
+    return {{address_ + half * kCodeBytes / 2, kHalfBytes}, places_[half] ^ SparseF8::kFirstTwoPlaces};
   }
 
  private:
-  const SparseF8& tile_;
-  const Run<uint32_t, 2> places_;
+  const uint32_t address_;
+  uint32_t places_[2];
 };
 
 // A lane keeps the columns that it stores, which share few scales. The inputs come in that order: see placeForFp4.
@@ -66,7 +68,8 @@ struct Decoder<Fp4> {
     __device__ void pin() { pinWords(codes[0]), pinWords(codes[1]); }
   };
 
-  __device__ Decoder(const Fp4& tile, const Fp4Table& table) {
+  __device__ Decoder(const Fp4* tiles, const Fp4Table& table) {
+    const Fp4& tile = tiles[threadIdx.x % kWarpgroup / kWarp];
     const int lane = threadIdx.x % kWarp;
     const uint32_t scales = tile.scales[lane];
     codes_[0] = tile.codes[0][lane], codes_[1] = tile.codes[1][lane];

@@ -19,7 +19,7 @@ class WarpgroupGemm {
   __device__ WarpgroupGemm(const WarpgroupParameters& parameters, uint8_t* memory)
       : parameters_(parameters),
         op_(parameters.op),
-        memory_(shape().divide(memory, op_, parameters.stages)),
+        memory_(shape().divide(memory, parameters)),
         barriers_(*memory_.barriers),
         clusterSize_(parameters.splits * parameters.sharers),
         split_(blockIdx.x % parameters.splits),
@@ -41,12 +41,12 @@ class WarpgroupGemm {
     if constexpr (std::is_same_v<Weight, Fp4>) memory_.fp4Table->fill();
     __syncthreads();
     if (parameters_.sharers > 1) meetCluster();
-    letNextKernelStart();
+    if (parameters_.leadStages == 0) letNextKernelStart();
     if (group_ == kGroups) {
-      if constexpr (shape().borrowsRegisters()) shrinkRegisters<40>();
+      if constexpr (shape().wide()) shrinkRegisters<40>();
       if (threadIdx.x == kGroups * kWarpgroup) produce();
     } else {
-      if constexpr (shape().borrowsRegisters()) growRegisters<232>();
+      if constexpr (shape().wide()) growRegisters<232>();
       consume();
     }
   }
@@ -56,18 +56,25 @@ class WarpgroupGemm {
   using Sums = float[kRuns][4];
   using Writer = TileWriter<kTokens>;
 
-  // Tokens vary fastest, within bands that L2 can keep while the weights go by.
+  // Tokens vary fastest, within bands.
   template <typename Visit>
   __device__ void forEachTile(Visit visit) const {
-    constexpr int kBandTiles = ceilDivide(4096, kTokens);
+    // L2 keeps a band while the weights go by: 16 MB at usual depths.
+    const bool deep = shape().wide() && tilesAlongK(op_.weight.dtype, op_.weight.columns) > 32;
+    const int tilesInBand = ceilDivide(deep ? 2048 : 4096, kTokens);
 #pragma unroll 1
     for (int index = blockIdx.x / clusterSize_; index < weightSpans_ * tokenTiles_;
          index += parameters_.workingBlocks / clusterSize_) {
-      const int bandStart = index / (kBandTiles * weightSpans_) * kBandTiles;
-      const int bandTiles = min(kBandTiles, tokenTiles_ - bandStart), inBand = index - bandStart * weightSpans_;
+      const int bandStart = index / (tilesInBand * weightSpans_) * tilesInBand;
+      const int bandTiles = min(tilesInBand, tokenTiles_ - bandStart), inBand = index - bandStart * weightSpans_;
       const int weightTile = inBand / bandTiles * parameters_.sharers + sharer();
       visit(Tile{weightTile * shape().rows(), (bandStart + inBand % bandTiles) * parameters_.tileTokens});
     }
+  }
+
+  __device__ int tileCount() const {
+    return ceilDivide<int>(weightSpans_ * tokenTiles_ - blockIdx.x / clusterSize_,
+                           parameters_.workingBlocks / clusterSize_);
   }
 
   __device__ uint32_t stageAddress(int stage) const {
@@ -105,11 +112,13 @@ class WarpgroupGemm {
 
     RingCursor cursor;
     bool first = true;
+    int stagesLeft = 0;
     forEachTile([&](Tile tile) {
       // The ring fills with weights while the previous kernel still runs.
       const int early = first ? min(parameters_.stages, depths_.end - depths_.first) : 0;
 #pragma unroll 1
       for (int stage = 0; stage < early; stage++) copyWeights(tile, depths_.first + stage, stage);
+      if (first && parameters_.leadStages > 0) stagesLeft = tileCount() * (depths_.end - depths_.first);
       if (first) awaitEarlierKernels();
       first = false;
 #pragma unroll 1
@@ -119,6 +128,12 @@ class WarpgroupGemm {
           copyWeights(tile, depth, cursor.stage);
         }
         copyInputs(tile, depth, cursor.stage);
+        if (parameters_.leadStages > 0 && --stagesLeft < parameters_.leadStages) letNextKernelStart();
+      }
+#pragma unroll 1
+      for (int group = 0; borrowsStages() && group < kGroups; group++, cursor.advance(parameters_.stages)) {
+        barriers_.empty[cursor.stage].wait(cursor.parity ^ 1);
+        fetchResidual(parameters_, tile, group, stageAddress(cursor.stage), barriers_.full[cursor.stage]);
       }
     });
     // A release that crosses the cluster can lag by microseconds, and faults if it finds its block gone.
@@ -166,6 +181,7 @@ class WarpgroupGemm {
     forEachTile([&](Tile tile) {
       const Epilogue epilogue(op_, tile.weightRow());
       const auto prepareWriter = [&](int depth) {
+        accumulator.returnStage();
         if (depth == outputDepth) writer.prepare(tile);
       };
       awaitEarlierKernels();
@@ -177,12 +193,15 @@ class WarpgroupGemm {
       } else {
         accumulator.addDense(sums, prepareWriter);
       }
+      if (borrowsStages()) writer.useTile(accumulator.borrowStage());
       if (parameters_.splits > 1) gatherSplits(sums);
       if (finishesGroup()) writer.finish(tile, epilogue, sums);
     });
+    accumulator.returnStage();
   }
 
   __device__ int group() const { return kGroups > 1 ? group_ : 0; }
+  __device__ bool borrowsStages() const { return shape().wide() && parameters_.outputsInRing; }
   __device__ bool finishesGroup() const { return split_ == (parameters_.splits > 1 ? group() : 0); }
   __device__ int sharer() const { return blockIdx.x & (parameters_.sharers - 1); }
 
@@ -217,6 +236,8 @@ std::vector<WarpgroupVariant> warpgroupVariants() {
   std::vector<WarpgroupVariant> variants;
   addVariants<Weight, kScaledByDepth, 1, 16, 32, 64, 128>(variants);
   addVariants<Weight, kScaledByDepth, 2, 64, 128, 256, 192>(variants);
+  // One consumer cannot decode as fast as memory delivers.
+  if constexpr (kCompressed<Weight>) addVariants<Weight, kScaledByDepth, 2, 16, 32>(variants);
   return variants;
 }
 

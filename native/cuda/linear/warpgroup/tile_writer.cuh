@@ -7,10 +7,25 @@
 
 namespace octavo::cuda {
 
+// In output tiles.
+__device__ inline int outputColumnOf(Tile tile, int group) { return tile.firstRow / kWarpgroupRows + group; }
+
+// Arrives at the barrier, which is also to wait for `otherBytes`.
+__device__ inline void fetchResidual(const WarpgroupParameters& parameters, Tile tile, int group, uint32_t target,
+                                     Barrier& landed, int otherBytes = 0) {
+  const LinearOp& op = parameters.op;
+  const int rowBytes = outputTileRowBytes(op);
+  landed.arriveExpecting((op.residual ? parameters.tileTokens * rowBytes : 0) + otherBytes);
+  if (!op.residual) return;
+  copyBox(target, &parameters.residualMap, outputColumnOf(tile, group) * rowBytes, tile.firstToken, landed,
+          cachePolicy(false));
+}
+
 template <int kTokens>
 class TileWriter {
   static constexpr int kRuns = kTokens / 8;
-  static constexpr int kPieceRuns = kRuns < 8 ? kRuns : 8;
+  static constexpr bool kWide = TileShape{.tokens = kTokens}.wide();
+  static constexpr int kPieceRuns = (kTokens < kPieceTokens ? kTokens : kPieceTokens) / 8;
   using Piece = float[kPieceRuns][4];
 
  public:
@@ -31,11 +46,11 @@ class TileWriter {
   __device__ void prepare(Tile tile) const {
     if (!leadsGroup()) return;
     awaitStoresRead();
-    ready_.arriveExpecting((op_.residual ? parameters_.tileTokens * outputRowBytes_ : 0) +
-                           (scaledByToken() ? kTokens * sizeof(float) : 0));
-    if (op_.residual) {
-      copyBox(sharedAddress(outputTile_), &parameters_.residualMap, outputByte(tile), tile.firstToken, ready_,
-              cachePolicy(false));
+    const int scaleBytes = scaledByToken() ? kTokens * sizeof(float) : 0;
+    if (kWide && parameters_.outputsInRing) {
+      ready_.arriveExpecting(scaleBytes);
+    } else {
+      fetchResidual(parameters_, tile, group_, sharedAddress(outputTile_), ready_, scaleBytes);
     }
     if (scaledByToken()) {
       copyBulk(sharedAddress(tokenScales_), parameters_.inputScales + tile.firstToken, kTokens * sizeof(float), ready_,
@@ -43,6 +58,8 @@ class TileWriter {
     }
     if (outputRowBytes_ > 0) prefetchTensorMap(&parameters_.outputMap);
   }
+
+  __device__ void useTile(uint8_t* outputTile) { outputTile_ = outputTile; }
 
   // One copy of the code serves every piece: a block with one tile waits for each instruction to come from memory.
   __device__ void finish(Tile tile, const Epilogue& epilogue, const float (&sums)[kRuns][4]) {
@@ -58,15 +75,23 @@ class TileWriter {
         pin(piece);  // keeps this a branch, not a selection for every value
       }
       op_.gated ? write<true>(tile, epilogue, firstRun, piece) : write<false>(tile, epilogue, firstRun, piece);
+      if (storesPieces()) store(tile, 8 * firstRun);
     }
-    exposeToAsyncUnits();
-    syncThreads(group_ + 1, kWarpgroup);
-    if (leadsGroup() && outputRowBytes_ > 0) {
-      storeBox(&parameters_.outputMap, outputByte(tile), tile.firstToken, sharedAddress(outputTile_));
-    }
+    if (!storesPieces()) store(tile, 0);
   }
 
  private:
+  __device__ bool storesPieces() const { return kWide && parameters_.storesPieces; }
+
+  __device__ void store(Tile tile, int token) const {
+    exposeToAsyncUnits();
+    syncThreads(group_ + 1, kWarpgroup);
+    if (leadsGroup() && outputRowBytes_ > 0) {
+      storeBox(&parameters_.outputMap, outputColumnOf(tile, group_) * outputRowBytes_, tile.firstToken + token,
+               sharedAddress(outputTile_) + token * outputRowBytes_);
+    }
+  }
+
   template <bool kGated, typename T>
   __device__ void writeDirectly(Tile tile, const Epilogue& epilogue, int firstRun, const Piece& sums) const {
     const int firstToken = tile.firstToken + 8 * firstRun + threadIdx.x % 4 * 2;
@@ -110,12 +135,11 @@ class TileWriter {
   }
 
   __device__ bool scaledByToken() const { return op_.quantize.granularity == InputQuantization::token; }
-  __device__ int outputByte(Tile tile) const { return (tile.firstRow / kWarpgroupRows + group_) * outputRowBytes_; }
 
   const WarpgroupParameters& parameters_;
   const LinearOp& op_;
   const int group_;
-  uint8_t* const outputTile_;
+  uint8_t* outputTile_;
   float2* const tokenScales_;
   Barrier& ready_;
   const int outputRowBytes_ = outputTileRowBytes(op_);

@@ -12,11 +12,17 @@ namespace {
 
 using Variant = WarpgroupVariant;
 
-int stagesOf(const Context& context, const LinearOp& op, TileShape shape) {
+int stagesOf(const Context& context, const LinearOp& op, TileShape shape, bool outputsInRing = false) {
   const int sharedBytes = shape.blocksPerMultiprocessor() == 2 ? kHalfSharedBytes : context.sharedBytesPerBlock;
-  const int fixedBytes = shape.sharedBytes(op, 0), stageBytes = shape.sharedBytes(op, 1) - fixedBytes;
+  const int fixedBytes = shape.sharedBytes(op, 0, outputsInRing);
+  const int stageBytes = shape.sharedBytes(op, 1, outputsInRing) - fixedBytes;
   return std::min(kMaxRingTileBytes / shape.tileBytes, (sharedBytes - fixedBytes) / stageBytes);
 }
+
+// The next kernel's first weights would hold up this one's inputs, and later they fill the pause of its epilogue.
+// With few inputs, it is worth more that both keep their places: see oneBlockEach.
+bool holdsNextKernelBack(int rows) { return rows > 32; }
+constexpr int kLeadStages = 7;
 
 struct Choice {
   const Variant* variant;
@@ -24,6 +30,16 @@ struct Choice {
   int blocks;
   double time;
 };
+
+// What a consumer takes over one depth tile, in nanoseconds. Sparse products are bound by filling shared memory.
+double stageTime(const LinearOp& op, TileShape shape, int sharers) {
+  const double tensorCores = 1.13 * shape.groups * shape.tokens;
+  if (scaledByDepth(op.scales)) return 129 + shape.tokens * (0.75 * shape.groups + 0.23);
+  if (op.weight.dtype == DType::sparseF8)
+    return std::max(shape.stageBytes() / 90.0, 90.0 + 30 * shape.groups + 60 * sharers);
+  if (op.weight.dtype != DType::fp4) return tensorCores;
+  return std::max(tensorCores + 60, 160 + 60 * shape.groups + 35 * sharers + 0.35 * shape.groups * shape.tokens);
+}
 
 // In nanoseconds, fitted to a sweep of every choice over nine shapes on an H100. Its pick averages 3% off the best.
 Choice estimate(const Context& context, const LinearOp& op, int rows, const Variant& variant, int splits, int sharers) {
@@ -41,15 +57,14 @@ Choice estimate(const Context& context, const LinearOp& op, int rows, const Vari
   const bool partsFit = (splits - 1) * shape.partBytes() <= stagesOf(context, op, shape) * shape.stageBytes();
   if (splits > 1 && ((waves > 1 && !context.deterministic) || depthTiles < splits || !partsFit)) return choice;
 
-  const double tensorCores = (op.weight.dtype == DType::sparseF8 ? 0.7 : 1.13) * shape.groups * shape.tokens;
-  const double products = scaledByDepth(op.scales)        ? 129 + shape.tokens * (0.75 * shape.groups + 0.23)
-                          : op.weight.dtype == DType::fp4 ? std::max(tensorCores, 60.0 + 80 * shape.groups)
-                                                          : tensorCores;
+  const double products = stageTime(op, shape, sharers);
   const double loads = 1.69 * (shape.weightBytes() / kTileRowBytes + double(tileTokens) / sharers);
   const double gathering = splits > 1 ? 380 + 7.8 * shape.tokens * shape.groups * (splits - 1) / splits : 0;
   const double epilogue = 9.2 * shape.tokens + gathering;
   const double block = waves * (ceilDivide(depthTiles, splits) * std::max(products, loads) + epilogue);
-  const double memory = double(op.weight.rows / kTileRows) * depthTiles * shape.tileBytes / 3000 + epilogue;
+  // Blocks that share their weights with others fill their rings with less of the whole.
+  const double rereading = rows <= 64 && tokenTiles > 1 ? 1.15 : 1;
+  const double memory = rereading * (op.weight.rows / kTileRows) * depthTiles * shape.tileBytes / 3000 + epilogue;
   choice.time = std::max(block, memory) + 0.35 * std::min(block, memory);
   return choice;
 }
@@ -58,7 +73,8 @@ Choice choose(const Context& context, const LinearOp& op, int rows, std::span<co
               int fixedSplits = 0) {
   Choice best{.time = INFINITY};
   for (const Variant& variant : variants) {
-    for (const auto [splits, sharers] : {std::pair{1, 1}, {1, 2}, {2, 1}, {4, 1}}) {
+    for (const auto [splits, sharers] : {std::pair{1, 1}, {1, 2}, {2, 1}, {3, 1}, {4, 1}}) {
+      if (splits == 3 && !holdsNextKernelBack(rows)) continue;
       if (fixedSplits > 0 && splits != fixedSplits) continue;
       const Choice choice = estimate(context, op, rows, variant, splits, sharers);
       if (choice.time < best.time) best = choice;
@@ -69,7 +85,12 @@ Choice choose(const Context& context, const LinearOp& op, int rows, std::span<co
 
 void launchChoice(Context& context, const LinearOp& op, InputScales scales, int rows, const Choice& choice) {
   const TileShape shape = choice.variant->shape;
-  const int stages = stagesOf(context, op, shape);
+  // The parts of a split K also pass through the ring.
+  const bool outputsInRing =
+      shape.wide() && choice.splits == 1 && stagesOf(context, op, shape, true) > stagesOf(context, op, shape);
+  const int stages = stagesOf(context, op, shape, outputsInRing);
+  const bool storesPieces = outputsInRing && choice.tileTokens == shape.tokens && outputTileRowBytes(op) == 128;
+  const int leadStages = holdsNextKernelBack(rows) ? kLeadStages : 0;
 
   // Tiles are stored swizzled, so they are copied as they are, in the widest elements that a box allows.
   const size_t streamBytes = size_t(tilesAlongK(op.weight.dtype, op.weight.columns)) * shape.tileBytes;
@@ -86,7 +107,7 @@ void launchChoice(Context& context, const LinearOp& op, InputScales scales, int 
     return makeTensorMap(tensor.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, {tensor.columns * elementBytes, size_t(rows)},
                          tensor.stride * elementBytes, {boxBytes, boxTokens}, swizzle);
   };
-  Grid grid{dim3(choice.blocks), shape.threads(), size_t(shape.sharedBytes(op, stages))};
+  Grid grid{dim3(choice.blocks), shape.threads(), size_t(shape.sharedBytes(op, stages, outputsInRing))};
   const int cluster = choice.splits * choice.sharers;
   if (shape.blocksPerMultiprocessor() == 2 && cluster <= 2 && choice.blocks <= context.multiprocessors) {
     grid = context.oneBlockEach(shape.threads());
@@ -97,8 +118,9 @@ void launchChoice(Context& context, const LinearOp& op, InputScales scales, int 
   context.launch(choice.variant->kernel, grid,
                  {weightMap, mapOf(op.input, kTileRowBytes, choice.tileTokens / choice.sharers),
                   mapOf(op.residual, outputTileRowBytes(op), choice.tileTokens),
-                  mapOf(op.output, outputTileRowBytes(op), choice.tileTokens), op, scales, rows, choice.tileTokens,
-                  stages, choice.splits, choice.sharers, sumFactor, 1 / op.outputScale, choice.blocks});
+                  mapOf(op.output, outputTileRowBytes(op), storesPieces ? kPieceTokens : choice.tileTokens), op, scales,
+                  rows, choice.tileTokens, stages, outputsInRing, storesPieces, leadStages, choice.splits,
+                  choice.sharers, sumFactor, 1 / op.outputScale, choice.blocks});
 }
 
 }  // namespace
