@@ -41,6 +41,7 @@ const SCHEDULES = {
   },
   longDecode: decodeOnly([4095, 2, 1300], 2),
   oneStream: decodeOnly([2046], 3),
+  shortStream: { contexts: [254], steps: [[1], [4], [1]] },
   manyStreams: decodeOnly(Array.from({ length: 150 }, (_, index) => hash(index) % 70)),
   someStreams: decodeOnly(Array.from({ length: 20 }, (_, index) => hash(index) % 600)),
   /** A token and its drafts, across the edges of pages and of a kernel's ranges of keys. */
@@ -92,6 +93,10 @@ const CASES: [keyof typeof SCHEDULES, Omit<AttentionCase, "contexts" | "steps">]
   ["longDecode", { heads: 2, groupSize: 2, headSize: 96, rope: 1, window: 1000, blockSize: 4 }],
   ["oneStream", { heads: 16, groupSize: 4, headSize: 64, rope: 1 }],
   ["oneStream", { heads: 4, groupSize: 4, headSize: 128, rope: 1, f8Cache: true, f8Output: true, blockSize: 64 }],
+  ...CUDA_HEAD_SIZES.flatMap((headSize): typeof CASES => [
+    ["shortStream", { heads: 4, groupSize: 2, headSize, rope: 1, norms: true }],
+    ["shortStream", { heads: 2, groupSize: 2, headSize, rope: 1, gated: true, f8Cache: true, blockSize: 4 }],
+  ]),
   ["manyStreams", { heads: 8, groupSize: 4, headSize: 128, rope: 1, deadRows: 10 }],
   ["someStreams", { heads: 6, groupSize: 3, headSize: 64, rope: 1, f8Cache: true, deadRows: 4 }],
   ["context32k", { heads: 4, groupSize: 4, headSize: 64, rope: 1, f8Cache: true, mean: 0.5 }],

@@ -145,7 +145,10 @@ Launch compileDecode(Context& context, const AttentionOp& op) {
     const Allocation parts =
         context.scratch(Scratch::attentionParts, splitBlocks * S::kMostTiles * Mean<S>::kStoredChunks * sizeof(float4));
     const Allocation counters = context.scratch(Scratch::attentionCounters, (1 + splitBlocks) * sizeof(unsigned));
-    const auto kernel = context.load(decodeTasks<S>);
+    // A small step waits for its instructions to arrive, so the smallest have a kernel of their own, of a third the
+    // size.
+    const bool oneTile = op.qkv.rows * headsPerBlock <= kTileQueries;
+    const auto kernel = context.load(oneTile ? decodeTasks<Shape<kHeadSize, Cached, 1>> : decodeTasks<S>);
     return [=, &context](const StepShape& shape) {
       // With many tasks, further blocks on a multiprocessor hide each other's latency.
       Grid grid = context.oneBlockEach(kAttenders + kWarp);

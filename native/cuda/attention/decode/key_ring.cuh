@@ -33,6 +33,7 @@ class KeyRing {
           fill(task, half, key, max(0, min(S::kSlotKeys, min(end, task.cachedKeys) - key)));
         }
       }
+      if (round == task.firstKey && task.allRun && task.work.parts == 1) prefetchPages(task, end);
     }
   }
 
@@ -60,6 +61,15 @@ class KeyRing {
     const AttentionOp& op = parameters_.op;
     const size_t row = keyRowOf(op, task.blocks, task.kvHead, key) + half * op.blockSize;
     return static_cast<const uint8_t*>(op.cache.data) + row * Row::kBytes;
+  }
+
+  // A short context that outgrows the ring would otherwise wait for memory after the previous kernel has ended.
+  __device__ void prefetchPages(const Task& task, int firstKey) const {
+    const int run = min(parameters_.op.blockSize, 16), key = firstKey + thread % 16 * run;
+    if (key >= task.cachedKeys) return;
+    const uint8_t* const source = rowOf(task, thread / 16 % 2, key);
+    const int bytes = run * Row::kBytes;
+    HOPPER_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
   }
 
   __device__ void fill(const Task& task, int half, int firstKey, int count) {

@@ -54,7 +54,7 @@ __device__ inline int queryOf(unsigned thread, int tile, int column) {
 
 __device__ inline void syncAttenders() { syncThreads(1, kAttenders); }
 
-template <int kSize, typename Element>
+template <int kSize, typename Element, int kTiles = mostQueriesOf(kSize) / kTileQueries>
 struct Shape {
   static constexpr int kHeadSize = kSize;
   using Cached = Element;
@@ -63,7 +63,7 @@ struct Shape {
   using Queries = QueryRows<kHeadSize, Cached>;
   static constexpr bool kWidened = sizeof(Cached) == 1;
 
-  static constexpr int kMostTiles = mostQueriesOf(kHeadSize) / kTileQueries;
+  static constexpr int kMostTiles = kTiles;
   static constexpr int kSlotKeys = Row::kBytes > 128 ? kBatchKeys : kRoundKeys;
   static constexpr int kSlotBytes = kSlotKeys * Row::kBytes;
   // Runs of 16 dimensions that a warp sums. With a small head, the last warps have none.
