@@ -31,6 +31,7 @@ class StreamedGemm {
     __syncthreads();
     awaitEarlierKernels();
     inputs.request(0);
+    ring.fillRest();
     norm.measure();
     for (int batch = 0; batch < share_.tiles; batch += kBatchTiles) {
       const bool first = batch == 0;
@@ -159,8 +160,7 @@ Variant variantFor(const LinearOp& op) {
 Layout layOut(const LinearOp& op, int rows, int stageBytes, int sharedBytes) {
   const int inputBytes = kWarps * InputWindow<f8>::kBytes;
   const int sumBytes = rows * sizeof(TokenSums);
-  // A kernel's inputs queue behind the next one's first weights, and FP4 is decoded too slowly to make up for that.
-  const int mostStages = op.weight.dtype == DType::fp4 ? 6 : op.weight.dtype == DType::sparseF8 ? kMaxStages : 5;
+  const int mostStages = isCompressed(op.weight.dtype) ? kMaxStages : 5;  // about 80 KB
   const int stages =
       std::min<int>(mostStages, (sharedBytes - inputBytes - sumBytes - normBytes(op) - sizeof(Control)) / stageBytes);
   const int inputs = stages * stageBytes;

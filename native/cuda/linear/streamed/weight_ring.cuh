@@ -13,6 +13,9 @@ template <typename Weight, bool kScaledByDepth>
 class WeightRing {
   static constexpr int kBytes = kTileBytesOf<Weight>;
   static constexpr int kTileStride = kWarps * kBytes;
+  // These fill while the previous kernel runs, and its inputs queue behind them. FP4 is decoded too slowly to make up
+  // for a long wait.
+  static constexpr int kEarlyStages = std::is_same_v<Weight, Fp4> ? 4 : kMaxStages;
 
  public:
   // Scales travel with their stage, and lie after all the tiles.
@@ -37,7 +40,14 @@ class WeightRing {
         control_.taken[stage].initialize(kWarps);
       }
       __syncwarp();
-      if (stage < fillCount()) fill(stage, stage);
+      if (stage < kEarlyStages && stage < fillCount()) fill(stage, stage);
+    }
+  }
+
+  // Call once the inputs have been asked for, which would otherwise queue behind these copies too.
+  __device__ void fillRest() {
+    if (kEarlyStages < kMaxStages && warp_ >= kEarlyStages && warp_ < min(parameters_.layout.stages, fillCount())) {
+      fill(warp_, warp_);
     }
   }
 
