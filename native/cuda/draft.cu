@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kLookUpThreads)
   }
   best = reduceBlock(best, Match::Better{});
   if (threadIdx.x == 0) result.match = best.length;
-  if (best.length > 0 && threadIdx.x < op.count) op.writeDraft(tokens, best.end, last, threadIdx.x);
+  if (threadIdx.x < op.count) op.writeDraft(tokens, best.length > 0 ? best.end : last - 1, last, threadIdx.x);
 }
 
 // A block a row.

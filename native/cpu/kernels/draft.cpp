@@ -9,13 +9,13 @@ namespace {
 
 // Returns the match's length.
 int lookUp(const LookUpDraftsOp& op, int32_t* tokens, int last) {
-  int longest = 0, bestEnd = 0;
+  int longest = 0, bestEnd = last - 1;
   for (int end = last - 1; end >= 0 && longest < kLongestMatch; --end) {
     if (tokens[end] != tokens[last]) continue;
     const int length = op.matchLength(tokens, end, last);
     if (length > longest) longest = length, bestEnd = end;
   }
-  for (int draft = 0; longest > 0 && draft < op.count; ++draft) op.writeDraft(tokens, bestEnd, last, draft);
+  for (int draft = 0; draft < op.count; ++draft) op.writeDraft(tokens, bestEnd, last, draft);
   return longest;
 }
 

@@ -11,7 +11,9 @@ export const LONGEST_MATCH = 32;
 /**
  * After each last draw, finds the longest run that ends both with the drawn token and earlier in the history, the
  * latest of equals. Writes its length to the output's result, and the `count` tokens that followed it after the
- * drawn one, as far as the history has room. If they reach the drawn token, they repeat. No match writes no token.
+ * drawn one, as far as the history has room. If they reach the drawn token, they repeat.
+ * With no match they are all the drawn token. They are never left as they were: draws after a rejected draft race
+ * with its replacement, so what they leave in the history may differ between ranks.
  */
 export interface LookUpDraftsOp {
   op: "lookUpDrafts";

@@ -55,7 +55,8 @@ function lookUp(known: number[], count: number) {
   const lengths = known.slice(1).map((_, end) => Math.min(lengthAt(end), end + 1));
   const match = lengths.reduce((longest, length) => Math.max(longest, length), 0);
   const tokens = [...known];
-  for (let at = 0; match > 0 && at < count; at++) tokens.push(tokens[lengths.lastIndexOf(match) + 1 + at]);
+  const end = match > 0 ? lengths.lastIndexOf(match) : known.length - 2;
+  for (let at = 0; at < count; at++) tokens.push(tokens[end + 1 + at]);
   return { match, tokens };
 }
 
@@ -118,10 +119,11 @@ export function defineDraftCases(define: DefineCase) {
     define("after the last draw of a step that verifies", {}, (bed, capture) => {
       const { history, field } = verify(bed, capture, (history) => [{ op: "lookUpDrafts", history, count: 2 }]);
       expect(field(ResultField.match)).toEqual(Array(16).fill(0));
+      const untouched = readRows(bed, history)[0][9];
       const repeated = [{ slot: 0, position: 4, rows: 3, draftCount: 2, outputs: drawsAll(3) }];
       const ops: Op[] = [drawing(bed, history, [6, 2, 1]), { op: "lookUpDrafts", history, count: 2 }];
       expect(run(bed, ops, repeated, capture)(ResultField.match)).toEqual([0, 1, 0]);
-      expect([...readRows(bed, history)[0].subarray(5, 10)]).toEqual([6, 2, 3, 4, 10]);
+      expect([...readRows(bed, history)[0].subarray(5, 10)]).toEqual([6, 2, 3, 4, untouched]);
     });
   });
 
