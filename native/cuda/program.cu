@@ -76,6 +76,7 @@ class CudaProgram final : public Program {
   }
 
   void resume(const Step& step) override {
+    shape_.step = &step;  // It may have moved to make room for its late words.
     queue_.addLateWords(step);
     for (const Launch& launch : tail_) launch(shape_);
     queue_.end();
