@@ -143,7 +143,7 @@ void StepBounds::checkSequence(const Step& step, int index) const {
   checkRange(sequence.topK, "top-k", 0, INT_MAX);
   checkIds(listAt(step, sequence.allowed, sequence.allowedCount, "allowed tokens"), "an allowed token", vocabulary_);
   if (sequence.mask != 0 && samples()) {
-    checkRange(sequence.mask, "the offset of mask words", kHeaderWords,
+    checkRange(sequence.mask, "the offset of mask words", step.words,
                step.words + step.lateWords - ceilDivide(vocabulary_, 32));
   }
   for (const TokenValue& bias : listAt<TokenValue>(step, sequence.biases, sequence.biasCount, "biases")) {

@@ -22,9 +22,9 @@ struct alignas(16) AttentionWork {
 
 // Followed by the decode work, then the prefill work.
 struct alignas(16) StepPlan {
-  Result* results;       // host memory
-  const Step* hostStep;  // host memory, which alone has the late words
-  Verdicts* verdicts;    // for each slot
+  Result* results;  // host memory
+  const uint32_t* lateWords;
+  Verdicts* verdicts;  // for each slot
   int decodeCount;
   int mostDecodedRows;  // of one sequence
 

@@ -42,10 +42,16 @@ Allocation allocatePinned(size_t bytes) {
   return {address, cudaFreeHost};
 }
 
-std::shared_ptr<CUevent_st> createEvent() {
+std::shared_ptr<CUevent_st> createEvent(unsigned flags = cudaEventDefault) {
   cudaEvent_t event;
-  check(cudaEventCreate(&event), "creating an event");
+  check(cudaEventCreateWithFlags(&event, flags), "creating an event");
   return {event, cudaEventDestroy};
+}
+
+std::shared_ptr<CUstream_st> createStream() {
+  cudaStream_t stream;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return {stream, cudaStreamDestroy};
 }
 
 bool isDone(cudaEvent_t event) {
@@ -59,12 +65,17 @@ size_t planBytes(int workCount) { return sizeof(StepPlan) + workCount * sizeof(A
 
 }  // namespace
 
-StepQueue::StepQueue(Context& context) : context_(context), slots_(context.limits.inFlight + 1) {
+StepQueue::StepQueue(Context& context)
+    : context_(context),
+      lateStream_(createStream()),
+      lateWordsLanded_(createEvent(cudaEventDisableTiming)),
+      slots_(context.limits.inFlight + 1) {
   const StepLimits& limits = context.limits;
   const int mostWork = limits.tokens + kMostSpareRounds * context.multiprocessors;
   const size_t stepBytes = sizeof(Step) + limits.words * sizeof(int32_t);
   devicePlan_ = context.allocate(planBytes(mostWork));
   deviceStep_ = context.allocate(stepBytes);
+  deviceLateWords_ = context.allocate(stepBytes);
   verdicts_ = context.allocate(limits.sequences * sizeof(Verdicts));
   context.plan = static_cast<const StepPlan*>(devicePlan_.get());
   context.step = static_cast<const Step*>(deviceStep_.get());
@@ -81,7 +92,7 @@ StepShape StepQueue::begin(const Step& step, DecodeBudget budget) {
   auto& plan = *static_cast<StepPlan*>(next.plan.get());
   plan.results = static_cast<Result*>(next.results.get());
   plan.verdicts = static_cast<Verdicts*>(verdicts_.get());
-  plan.hostStep = static_cast<const Step*>(next.step.get());
+  plan.lateWords = static_cast<const uint32_t*>(deviceLateWords_.get());
   const StepShape shape = planStep(step, budget, plan);
   const size_t stepBytes = std::max(sizeof(Step), step.words * sizeof(int32_t));
   std::memcpy(next.step.get(), &step, stepBytes);
@@ -102,8 +113,19 @@ StepShape StepQueue::begin(const Step& step, DecodeBudget budget) {
   return shape;
 }
 
+// A copy engine brings them while the forward pass runs, once the step before has done with its own.
 void StepQueue::addLateWords(const Step& step) {
-  std::copy_n(step.at(step.words), step.lateWords, static_cast<int32_t*>(slot(begun_).step.get()) + step.words);
+  if (step.lateWords == 0) return;
+  constexpr const char* kDoing = "sending masks";
+  int32_t* pinned = static_cast<int32_t*>(slot(begun_).step.get()) + step.words;
+  std::copy_n(step.at(step.words), step.lateWords, pinned);
+  check(cudaStreamWaitEvent(lateStream_.get(), slot(begun_ + slots_.size() - 1).ended.get()), kDoing);
+  check(cudaMemcpyAsync(deviceLateWords_.get(), pinned, step.lateWords * sizeof(int32_t), cudaMemcpyHostToDevice,
+                        lateStream_.get()),
+        kDoing);
+  check(cudaEventRecord(lateWordsLanded_.get(), lateStream_.get()), kDoing);
+  check(cudaStreamWaitEvent(context_.stream, lateWordsLanded_.get()), kDoing);
+  context_.fence();
 }
 
 void StepQueue::end() { check(cudaEventRecord(slot(begun_++).ended.get(), context_.stream), "ending a step"); }

@@ -32,7 +32,9 @@ class StepQueue {
   Slot& slot(uint64_t step) { return slots_[step % slots_.size()]; }
 
   Context& context_;
-  Allocation devicePlan_, deviceStep_, verdicts_;
+  std::shared_ptr<CUstream_st> lateStream_;
+  Event lateWordsLanded_;
+  Allocation devicePlan_, deviceStep_, deviceLateWords_, verdicts_;
   // One to spare, as a queued step is timed from the event of the one before.
   std::vector<Slot> slots_;
   uint64_t begun_ = 0, taken_ = 0;

@@ -30,6 +30,32 @@ __device__ Candidate bestOf(const Team& team, Logits logits) {
   return best;
 }
 
+struct Leaders {
+  Candidate overall, permitted;
+
+  struct Better {
+    __device__ Leaders operator()(Leaders a, Leaders b) const {
+      return {Candidate::Better{}(a.overall, b.overall), Candidate::Better{}(a.permitted, b.permitted)};
+    }
+  };
+};
+
+// This thread's best with and without the mask, in one pass: the whole step waits for its slowest row.
+__device__ Leaders leadersOf(const Team& team, const float* logits, const uint32_t* mask) {
+  if (!mask) {
+    const Candidate best = bestOf(team, {logits});
+    return {best, best};
+  }
+  __syncthreads();
+  Leaders leaders;
+  team.forEach({logits}, [&](int token, float logit) {
+    const Candidate candidate{fminf(logit, INFINITY), token};
+    leaders.overall.consider(candidate);
+    if (mask[(token - team.firstToken) / 32] >> token % 32 & 1) leaders.permitted.consider(candidate);
+  });
+  return leaders;
+}
+
 __device__ int draw(Team& team, const Sequence& sequence, int position, Logits logits, Candidate best) {
   if (!isfinite(best.value)) return kFailedToken;
   if (sequence.temperature == 0) return best.token;
@@ -89,19 +115,16 @@ __global__ void __launch_bounds__(kTeamThreads)
   Result& result = plan->results[index];
   const float* logits = op.logits.row<float>(index);
   Team team(teamSize, op.vocabulary);
-  // The mask crosses the bus during the first pass over the logits.
-  const uint32_t* mask =
-      sequence.mask != 0 ? plan->hostStep->at<uint32_t>(sequence.mask) + team.firstToken / 32 : nullptr;
-  const uint32_t firstWord = mask && threadIdx.x < team.bitWords() ? __ldcv(mask + threadIdx.x) : 0;
+  const uint32_t* mask = sequence.mask != 0 ? bits : nullptr;
+  if (mask) {
+    const uint32_t* words = plan->lateWords + (sequence.mask - step->words) + team.firstToken / 32;
+    for (int i = threadIdx.x; i < team.bitWords(); i += kTeamThreads) bits[i] = words[i];
+  }
   awaitEarlierKernels();
   letNextKernelStart();
 
-  const Candidate mine = bestOf(team, {logits}), best = team.reduce(mine, Candidate::Better{});
-  if (mask) {
-    for (int i = threadIdx.x; i < team.bitWords(); i += kTeamThreads)
-      bits[i] = i < kTeamThreads ? firstWord : __ldcv(mask + i);
-    __syncthreads();
-  }
+  const Leaders mine = leadersOf(team, logits, mask), leaders = team.reduce(mine, Leaders::Better{});
+  const Candidate best = leaders.overall;
   int token = kFailedToken;
   if (isfinite(best.value) && !output.draws) {
     token = history[position + 1];
@@ -109,9 +132,9 @@ __global__ void __launch_bounds__(kTeamThreads)
     const bool adjusts = sequence.adjustsValues();
     float* adjusted = adjustedRows + static_cast<size_t>(index) * op.logits.stride;
     if (adjusts) adjustLogits(team, *step, sequence, history, position + 1, logits, adjusted, bits + team.bitWords());
-    const Logits drawn{adjusts ? adjusted : logits, mask ? bits : nullptr};
+    const Logits drawn{adjusts ? adjusted : logits, mask};
     token = draw(team, sequence, position, drawn,
-                 adjusts || mask ? team.reduce(bestOf(team, drawn), Candidate::Better{}) : best);
+                 adjusts ? team.reduce(bestOf(team, drawn), Candidate::Better{}) : leaders.permitted);
   }
   if (team.leads()) {
     result.token = token;
@@ -120,7 +143,7 @@ __global__ void __launch_bounds__(kTeamThreads)
     if (output.draws && position + 1 < op.history.columns) history[position + 1] = max(token, 0);
   }
   if (token != kFailedToken && output.topCount >= 0)
-    reportLogprobs(team, logits, token, mine, best, output.topCount, result);
+    reportLogprobs(team, logits, token, mine.overall, best, output.topCount, result);
   if (team.size > 1) meetCluster();  // others may still read this block's shared memory
 }
 
