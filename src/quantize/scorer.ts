@@ -1,7 +1,6 @@
 /** Runs a model over samples on one device in this thread, with no engine round it. */
 
 import { setImmediate } from "node:timers/promises";
-import { buildStep } from "../bench/kernels/step.js";
 import { stepLimits } from "../engine/batch.js";
 import type { Shard } from "../layers/shard.js";
 import type { ModelPlan, ModelSource } from "../model/api.js";
@@ -9,6 +8,7 @@ import { buildModel } from "../model/load.js";
 import { ALONE } from "../model/shard.js";
 import { summarizeModel } from "../model/summary.js";
 import { type DeviceOptions, loadAddon, type NativeDevice } from "../program/addon.js";
+import { buildStep } from "../program/build-step.js";
 import { NO_STATE, RESULT_WORDS, ResultField } from "../program/step-layout.js";
 import { runTransfers } from "../quant/transfer.js";
 

@@ -6,7 +6,7 @@ import { expect, onTestFinished, test, vi } from "vitest";
 import { datasheetPeak } from "../../src/bench/cards.js";
 import { largestError, placeProduct, productData } from "../../src/bench/gemm/product.js";
 import { monitorCard } from "../../src/bench/kernels/card-monitor.js";
-import { buildStep } from "../../src/bench/kernels/step.js";
+import { buildStep } from "../../src/program/build-step.js";
 import { Target } from "../program/ops/targets.js";
 import { scratchFolders } from "../support/scratch-folders.js";
 

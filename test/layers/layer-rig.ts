@@ -1,11 +1,11 @@
 import { hostTensor } from "../../src/bench/kernels/random.js";
-import { decodeStep } from "../../src/bench/kernels/step.js";
 import type { Checkpoint } from "../../src/checkpoint/checkpoint.js";
 import { Config } from "../../src/checkpoint/config.js";
 import type { Shard } from "../../src/layers/shard.js";
 import type { ModelPlan } from "../../src/model/api.js";
 import { createShard } from "../../src/model/shard.js";
 import { type DeviceOptions, loadAddon } from "../../src/program/addon.js";
+import { decodeStep } from "../../src/program/build-step.js";
 import type { Tensor } from "../../src/program/ops.js";
 import { planArena } from "../../src/program/planner.js";
 import { Recorder } from "../../src/program/recorder.js";

@@ -1,12 +1,12 @@
 import { join } from "node:path";
 import { expect, test } from "vitest";
-import { decodeStep } from "../../src/bench/kernels/step.js";
 import { Config } from "../../src/checkpoint/config.js";
 import { openCheckpoint } from "../../src/checkpoint/folder.js";
 import { RowParallelLinear } from "../../src/layers/linear.js";
 import type { RankGroup } from "../../src/layers/shard.js";
 import { createShard } from "../../src/model/shard.js";
 import { loadAddon } from "../../src/program/addon.js";
+import { decodeStep } from "../../src/program/build-step.js";
 import { planArena } from "../../src/program/planner.js";
 import { Recorder } from "../../src/program/recorder.js";
 import { recognizeFormat } from "../../src/quant/recognize.js";

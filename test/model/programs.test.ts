@@ -1,8 +1,8 @@
 import { describe, expect, test } from "vitest";
-import { buildStep } from "../../src/bench/kernels/step.js";
 import type { ModelPlan } from "../../src/model/api.js";
 import { loadModel } from "../../src/model/load.js";
 import { readModelSource } from "../../src/model/source.js";
+import { buildStep } from "../../src/program/build-step.js";
 import { TEST_FORMATS, type TestFormat } from "../support/checkpoint-formats.js";
 import { writeTestCheckpoint } from "../support/checkpoints.js";
 import { GPU_TRAITS, ListingDevice, testPlan } from "../support/listing-device.js";

@@ -1,6 +1,6 @@
 import { afterAll, describe, expect, test } from "vitest";
 import { type DeltaCase, placeDelta, reserveDeltaSlots } from "../../src/bench/kernels/delta-case.js";
-import { buildStep } from "../../src/bench/kernels/step.js";
+import { buildStep } from "../../src/program/build-step.js";
 import { readRows } from "./ops/compare.js";
 import { cpuTargets, describeCase, type Target } from "./ops/targets.js";
 

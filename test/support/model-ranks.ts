@@ -2,9 +2,9 @@
 
 import { Piscina } from "piscina";
 import { afterAll } from "vitest";
-import { buildStep } from "../../src/bench/kernels/step.js";
 import type { ModelPlan, ModelSource } from "../../src/model/api.js";
 import { loadAddon } from "../../src/program/addon.js";
+import { buildStep } from "../../src/program/build-step.js";
 import { testPlan } from "./listing-device.js";
 
 const BLOCKS = [5, 2, 7, 0, 3, 6, 1, 4];

@@ -1,13 +1,13 @@
 import { setTimeout } from "node:timers/promises";
 import type { NativeDevice } from "../../program/addon.js";
 import { GRAPH_SEQUENCE_ROWS } from "../../program/buckets.js";
+import { buildStep } from "../../program/build-step.js";
 import { tensorBytes } from "../../program/tensors.js";
 import { storedBytes } from "../../program/weight-traffic.js";
 import { copies } from "../kernels/benchmarks.js";
 import type { CardMonitor, CardState } from "../kernels/card-monitor.js";
 import { placeLinearWeights, tensorCoreGain } from "../kernels/linear-case.js";
 import { medianMilliseconds } from "../kernels/measure.js";
-import { buildStep } from "../kernels/step.js";
 import { Testbed } from "../kernels/testbed.js";
 import type { GemmCase } from "./cases.js";
 import { largestError, placeProduct, productData } from "./product.js";

@@ -1,6 +1,6 @@
+import { buildStep } from "../../program/build-step.js";
 import type { AttentionOp, Tensor } from "../../program/ops.js";
 import { type HostTensor, hash, hostTensor, randomRows, type Spread } from "./random.js";
-import { buildStep } from "./step.js";
 import { type HostNorm, randomNorm, type Testbed } from "./testbed.js";
 
 export interface AttentionCase {

@@ -1,12 +1,12 @@
 import type { DeviceOptions, DeviceTraits } from "../../program/addon.js";
 import { GRAPH_SEQUENCE_ROWS } from "../../program/buckets.js";
+import { buildStep, decodeStep } from "../../program/build-step.js";
 import { DTYPE_BYTES, type Op, type Tensor } from "../../program/ops.js";
 import { matrixBytes, tensorBytes } from "../../program/tensors.js";
 import { type AttentionCase, attentionData, attentionStep, placeAttention, reserveCache } from "./attention-case.js";
 import { type LinearCase, linearData, placeLinear, placeLinearWeights, tensorCoreGain } from "./linear-case.js";
 import { randomTensor } from "./random.js";
 import { placeSample, type SampleRequest, sampleData, sampleStep } from "./sample-case.js";
-import { buildStep, decodeStep } from "./step.js";
 import type { Testbed } from "./testbed.js";
 
 /** Copies of one op, and what each must read and compute. */

@@ -1,8 +1,8 @@
 import type { DeviceOptions } from "../../program/addon.js";
+import { buildStep } from "../../program/build-step.js";
 import { tensorBytes } from "../../program/tensors.js";
 import { type Benchmark, ROTATION_BYTES, type Workload } from "./benchmarks.js";
 import { type DeltaCase, placeDelta, reserveDeltaSlots } from "./delta-case.js";
-import { buildStep } from "./step.js";
 import type { Testbed } from "./testbed.js";
 
 type Batch = readonly [sequences: number, rows: number];

@@ -1,4 +1,5 @@
 import type { DeviceTraits } from "../../program/addon.js";
+import { decodeStep } from "../../program/build-step.js";
 import {
   type Activation,
   type DType,
@@ -14,7 +15,6 @@ import {
   type WeightScales,
 } from "../../program/ops.js";
 import { type HostTensor, hash, randomRows, randomTensor, type Spread } from "./random.js";
-import { decodeStep } from "./step.js";
 import { type HostNorm, randomNorm, type Testbed } from "./testbed.js";
 
 export interface LinearCase {

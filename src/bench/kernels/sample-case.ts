@@ -1,7 +1,7 @@
+import { buildStep, type Sampling, type StepSequence } from "../../program/build-step.js";
 import type { SampleOp } from "../../program/ops.js";
 import { maskWords } from "../../program/step-layout.js";
 import { type HostTensor, hash, hostTensor, randomTensor } from "./random.js";
-import { buildStep, type Sampling, type StepSequence } from "./step.js";
 import type { Testbed } from "./testbed.js";
 
 export interface SampleRequest extends Sampling {

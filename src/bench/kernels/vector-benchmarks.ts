@@ -1,8 +1,8 @@
 import type { DeviceOptions } from "../../program/addon.js";
+import { decodeStep } from "../../program/build-step.js";
 import { type DType, SCALE_COLUMNS } from "../../program/ops.js";
 import { tensorBytes } from "../../program/tensors.js";
 import { type Benchmark, fillRandomly, type Workload } from "./benchmarks.js";
-import { decodeStep } from "./step.js";
 import type { Testbed } from "./testbed.js";
 
 const COLUMNS = 4096;

@@ -1,6 +1,6 @@
 import { describe } from "vitest";
 import { type DeltaCase, type DeltaRun, placeDelta, reserveDeltaSlots } from "../../../src/bench/kernels/delta-case.js";
-import { buildStep } from "../../../src/bench/kernels/step.js";
+import { buildStep } from "../../../src/program/build-step.js";
 import { DELTA_HEAD_SIZES } from "../../../src/program/ops/delta.js";
 import { expectRows, readRows } from "./compare.js";
 import { deltaReference, type Sized } from "./delta-reference.js";

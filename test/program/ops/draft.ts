@@ -1,7 +1,7 @@
 import { describe, expect } from "vitest";
 import { hash, hostTensor, randomTensor } from "../../../src/bench/kernels/random.js";
-import { buildStep, type StepSequence } from "../../../src/bench/kernels/step.js";
 import { randomNorm, type Testbed } from "../../../src/bench/kernels/testbed.js";
+import { buildStep, type StepSequence } from "../../../src/program/build-step.js";
 import { LONGEST_MATCH, type Op, type Tensor } from "../../../src/program/ops.js";
 import { RESULT_WORDS, ResultField } from "../../../src/program/step-layout.js";
 import { expectRows, readRows } from "./compare.js";

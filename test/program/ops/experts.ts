@@ -1,6 +1,6 @@
 import { describe, expect } from "vitest";
 import { type ExpertsCase, expertsData, placeExperts } from "../../../src/bench/kernels/experts-case.js";
-import { decodeStep } from "../../../src/bench/kernels/step.js";
+import { decodeStep } from "../../../src/program/build-step.js";
 import type { ExpertsOp } from "../../../src/program/ops.js";
 import { type Expected, expectRows, readRows } from "./compare.js";
 import { expertsReference } from "./experts-reference.js";

@@ -9,7 +9,7 @@ import {
   reserveCache,
 } from "../../../src/bench/kernels/attention-case.js";
 import { INPUT_PERIOD, type LinearCase, linearData, placeLinear } from "../../../src/bench/kernels/linear-case.js";
-import { decodeStep } from "../../../src/bench/kernels/step.js";
+import { decodeStep } from "../../../src/program/build-step.js";
 import { expectRows, readRows } from "./compare.js";
 import type { Target } from "./targets.js";
 

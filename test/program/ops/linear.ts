@@ -1,7 +1,7 @@
 import { describe, expect } from "vitest";
 import { type LinearCase, linearData, linearStep, placeLinear } from "../../../src/bench/kernels/linear-case.js";
 import { hash, hostTensor } from "../../../src/bench/kernels/random.js";
-import { decodeStep } from "../../../src/bench/kernels/step.js";
+import { decodeStep } from "../../../src/program/build-step.js";
 import type { LinearOp } from "../../../src/program/ops.js";
 import { expectRows, readRows } from "./compare.js";
 import { linearReference, weightRow } from "./linear-reference.js";

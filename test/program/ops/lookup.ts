@@ -1,6 +1,6 @@
 import { describe } from "vitest";
 import { hash, hostTensor, randomTensor } from "../../../src/bench/kernels/random.js";
-import { buildStep, type StepSequence } from "../../../src/bench/kernels/step.js";
+import { buildStep, type StepSequence } from "../../../src/program/build-step.js";
 import type { DType } from "../../../src/program/ops.js";
 import { expectRows } from "./compare.js";
 import { F32_SLACK, rowOf } from "./numbers.js";

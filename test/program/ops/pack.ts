@@ -1,7 +1,7 @@
 import { describe, expect } from "vitest";
 import { type HostTensor, hash, hostTensor, randomRows } from "../../../src/bench/kernels/random.js";
-import { decodeStep } from "../../../src/bench/kernels/step.js";
 import { type Testbed, wholePack } from "../../../src/bench/kernels/testbed.js";
+import { decodeStep } from "../../../src/program/build-step.js";
 import type { DType, Matrix, PackOp } from "../../../src/program/ops.js";
 import { expectRows, readRows } from "./compare.js";
 import { fp4RowOf, largestMagnitude, rounded, rowOf } from "./numbers.js";

@@ -1,9 +1,9 @@
 import { readFileSync } from "node:fs";
 import { describe, expect } from "vitest";
 import { hostTensor } from "../../../src/bench/kernels/random.js";
-import { decodeStep } from "../../../src/bench/kernels/step.js";
 import type { Testbed } from "../../../src/bench/kernels/testbed.js";
 import type { RoutingSpec } from "../../../src/layers/routing.js";
+import { decodeStep } from "../../../src/program/build-step.js";
 import { EXPERT_ROW_MULTIPLE, type ExpertsOp, ROW_GROUP } from "../../../src/program/ops.js";
 import { sliceColumns } from "../../../src/program/tensors.js";
 import { expectRows, readRows } from "./compare.js";

@@ -7,7 +7,7 @@ import {
   sampleData,
   sampleStep,
 } from "../../../src/bench/kernels/sample-case.js";
-import { buildStep } from "../../../src/bench/kernels/step.js";
+import { buildStep } from "../../../src/program/build-step.js";
 import { FAILED_TOKEN, RESULT_WORDS, ResultField } from "../../../src/program/step-layout.js";
 import { expectRows } from "./compare.js";
 import { rowOf } from "./numbers.js";

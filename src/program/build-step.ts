@@ -1,4 +1,4 @@
-import { HEADER_WORDS, Header, NO_STATE, SEQUENCE_WORDS, SequenceField } from "../../program/step-layout.js";
+import { HEADER_WORDS, Header, NO_STATE, SEQUENCE_WORDS, SequenceField } from "./step-layout.js";
 
 const NEUTRAL_SAMPLING = {
   temperature: 0,
