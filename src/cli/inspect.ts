@@ -1,9 +1,9 @@
 import { UserError } from "../errors.js";
-import type { Footprint } from "../model/api.js";
+import type { CacheSize, Footprint } from "../model/api.js";
 import { type CudaProbe, loadAddon } from "../program/addon.js";
 import { ensureAddonBuilt } from "../program/installed-addon.js";
 import { formatBytes } from "../progress.js";
-import { type CacheSize, GRAPH_BYTES } from "../ranks/cache-size.js";
+import { GRAPH_BYTES } from "../ranks/cache-size.js";
 import { estimateStart } from "../ranks/estimate.js";
 import { availableMemoryBytes } from "../ranks/host.js";
 import { placeRanks } from "../ranks/placement.js";

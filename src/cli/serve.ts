@@ -1,5 +1,4 @@
 import { EventEmitter, once } from "node:events";
-import { createServer } from "node:net";
 import { setTimeout } from "node:timers/promises";
 import type { Logger } from "pino";
 import type { Engine } from "../engine/api.js";
@@ -13,6 +12,7 @@ import type { Model } from "../ranks/settings.js";
 import { startEngine, startHeadlessNode } from "../ranks/start.js";
 import type { TextModel } from "../text/text-model.js";
 import { engineSettings } from "./engine-flags.js";
+import { checkPortIsFree } from "./port.js";
 import type { ServeFlags } from "./serve-flags.js";
 import { VERSION } from "./version.js";
 
@@ -20,19 +20,6 @@ import { VERSION } from "./version.js";
 const FAILED_LINGER_MS = 2000;
 /** npm passes on a Ctrl-C that the terminal has delivered already. */
 const SIGNAL_ECHO_SECONDS = 0.5;
-
-/** Fails before a long load rather than after it. The port is released at once: an open one would draw traffic. */
-async function checkPortIsFree({ host, port }: ServeFlags): Promise<void> {
-  const probe = createServer().listen(port, host);
-  try {
-    await once(probe, "listening");
-  } catch (error) {
-    throw new UserError(
-      `Cannot listen on ${host}:${port} (${(error as Error).message}). Pick another --port or --host.`,
-    );
-  }
-  probe.close();
-}
 
 const LEAST_SECRET_LENGTH = 32;
 
@@ -115,7 +102,7 @@ export async function serve(flags: ServeFlags): Promise<void> {
   const logger = await createLogger();
   if (flags.ignored.length > 0) logger.info(`These flags have no effect in Octavo: ${flags.ignored.join(", ")}`);
   if (["float16", "half"].includes(flags.dtype)) logger.info(`--dtype ${flags.dtype} computes in bfloat16`);
-  if (!flags.headless) await checkPortIsFree(flags);
+  if (!flags.headless) await checkPortIsFree(flags.host, flags.port);
   await ensureAddonBuilt(logger);
   if (flags.headless) {
     const node = await startHeadlessNode(engineOptions(flags, logger));

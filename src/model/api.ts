@@ -67,13 +67,17 @@ export interface Footprint {
   readonly notes: readonly string[];
 }
 
+export interface CacheSize {
+  blockCount: number;
+  stateCount: number;
+  /** What the token history spans: at most the plan's. */
+  maxModelLength: number;
+}
+
 /** One rank's shard, with its weights and working memory on the device. */
 export interface LoadedModel extends Footprint {
-  /**
-   * Allocates both pools and the token history, whose context may be shorter than the plan's, and compiles every
-   * program. It runs no collective, and nothing is allocated after it.
-   */
-  prepare(blockCount: number, stateCount?: number, maxModelLength?: number): StepRunner;
+  /** Allocates both pools and the token history, and compiles every program. It runs no collective. */
+  prepare(size: CacheSize): StepRunner;
 }
 
 export interface StepRunner {

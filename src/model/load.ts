@@ -10,7 +10,7 @@ import { ATTENTION_SCALE_NAMES, describeKvScales } from "../quant/kv-scales.js";
 import { recognizeFormat } from "../quant/recognize.js";
 import { runTransfers, type Transfer } from "../quant/transfer.js";
 import { absentDevice } from "./absent-device.js";
-import type { Footprint, LoadedModel, ModelPlan, ModelSource, StepRunner } from "./api.js";
+import type { Footprint, LoadedModel, ModelPlan, ModelSource } from "./api.js";
 import { buildDrafter } from "./drafter.js";
 import { Programs } from "./programs.js";
 import { ALONE, createShard } from "./shard.js";
@@ -79,9 +79,8 @@ export function loadModel(
   return buildModel(device, plan, [group, stage], async ({ shard, transfers, programs, footprint }) => {
     programs.reserveScratch();
     await runTransfers(device, transfers, onProgress);
-    const prepare = (blockCount: number, stateCount = 1, maxModelLength = plan.maxModelLength): StepRunner =>
-      programs.prepare(blockCount, stateCount, maxModelLength);
-    return { ...footprint, notes: [...footprint.notes, ...describeLoad(plan, shard)], prepare };
+    const notes = [...footprint.notes, ...describeLoad(plan, shard)];
+    return { ...footprint, notes, prepare: (size) => programs.prepare(size) };
   });
 }
 

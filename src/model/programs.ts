@@ -9,7 +9,7 @@ import { Recorder } from "../program/recorder.js";
 import type { StepLimits } from "../program/step-layout.js";
 import { denseTensor } from "../program/tensors.js";
 import { type WeightTraffic, weightTrafficOf } from "../program/weight-traffic.js";
-import type { ModelPlan, StepRunner } from "./api.js";
+import type { CacheSize, ModelPlan, StepRunner } from "./api.js";
 import { passLimits, withPasses } from "./passes.js";
 import { ProgramSet } from "./program-set.js";
 import { estimateScratch } from "./scratch.js";
@@ -60,7 +60,7 @@ export class Programs {
     for (const buffer of smallest) if (buffer !== undefined) this.device.free(buffer);
   }
 
-  prepare(blockCount: number, stateCount: number, maxModelLength: number): StepRunner {
+  prepare({ blockCount, stateCount, maxModelLength }: CacheSize): StepRunner {
     const { device } = this;
     this.shard.cache.pool.place(blockCount, (bytes) => device.allocate(bytes));
     this.shard.states.place(stateCount, (bytes) => device.allocate(bytes));

@@ -1,13 +1,33 @@
-import type { Op } from "../program/ops.js";
+import { DTYPE_BYTES, type Op, type Tensor } from "../program/ops.js";
 
 const MEBIBYTE = 2 ** 20;
+const DELTA_CHUNK_ROWS = 64;
 
-/** Experts copy a token's row for each expert that it takes. Latent attention expands a prompt's keys and values. */
+const copyOf = ({ rows, columns, dtype }: Tensor): number => rows * columns * DTYPE_BYTES[dtype];
+
 function scratchOf(op: Op): number {
-  if (op.op === "latentAttention") return Math.min(32 * op.heads, 640) * MEBIBYTE;
-  if (op.op !== "experts") return 0;
-  const picks = Math.min(op.routing.chosen, op.routedCount) + Number(op.shared);
-  return op.input.rows * picks * (2 * op.input.columns + op.down.weight.columns);
+  switch (op.op) {
+    // The input, quantised.
+    case "linear":
+      return op.input.rows * op.input.columns;
+    // A prompt's keys and values, expanded.
+    case "latentAttention":
+      return Math.min(32 * op.heads, 640) * MEBIBYTE;
+    // A token's row, for each expert that it takes.
+    case "experts": {
+      const picks = Math.min(op.routing.chosen, op.routedCount) + Number(op.shared);
+      return op.input.rows * picks * (2 * op.input.columns + op.down.weight.columns);
+    }
+    // For each row and head, four vectors and the row of its chunk's attention.
+    case "delta":
+      return op.output.rows * op.heads * (4 * op.headSize + DELTA_CHUNK_ROWS) * DTYPE_BYTES.bf16;
+    case "allGather":
+      return copyOf(op.output);
+    case "sample":
+      return copyOf(op.logits);
+    default:
+      return 0;
+  }
 }
 
 /** Roughly the large scratch buffers that the CUDA kernels take for these ops. Ops of a kind share theirs. */

@@ -62,7 +62,7 @@ export async function measurePerplexity(source: ModelSource, job: Scoring, obser
   return buildModel(device, plan, [ALONE, ALONE], async ({ shard, programs }) => {
     await runTransfers(opened, shard.weights.transfers, () => {});
     observer?.loaded(shard);
-    const runner = programs.prepare(blocks.length, 2, plan.maxModelLength);
+    const runner = programs.prepare({ blockCount: blocks.length, stateCount: 2, maxModelLength: plan.maxModelLength });
     let [surprise, done] = [0, 0];
     for (const tokens of job.samples) {
       for (const { rows, step } of stepsOf(tokens, blocks)) {

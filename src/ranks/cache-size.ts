@@ -1,6 +1,6 @@
 import { splitMemory } from "../engine/memory-split.js";
 import { UserError } from "../errors.js";
-import type { ModelPlan } from "../model/api.js";
+import type { CacheSize, ModelPlan } from "../model/api.js";
 import type { Placement } from "./placement.js";
 import type { LoadReport } from "./rank.js";
 import type { EngineSettings } from "./settings.js";
@@ -75,12 +75,6 @@ export function findRoom(
 ): Room[] {
   if (kind === "cuda") return roomOnCards(ranks, cards, gpuMemoryUtilization, context);
   return [roomIn(HOST_SHARE * hostBytes, ranks)];
-}
-
-export interface CacheSize {
-  blockCount: number;
-  stateCount: number;
-  maxModelLength: number;
 }
 
 /**

@@ -1,8 +1,8 @@
 import { Piscina } from "piscina";
 import { UserError } from "../errors.js";
-import type { Footprint, ModelPlan } from "../model/api.js";
-import { formatBytes } from "../progress.js";
-import { type CacheSize, findRoom, type Room, sizeCaches } from "./cache-size.js";
+import type { CacheSize, Footprint, ModelPlan } from "../model/api.js";
+import { findRoom, type Room, sizeCaches } from "./cache-size.js";
+import { requireFit } from "./fit.js";
 import { availableCores } from "./host.js";
 import type { MeasureTask } from "./measure-worker.js";
 import type { Placement } from "./placement.js";
@@ -28,14 +28,6 @@ export interface Estimate {
   fit(): CacheSize;
 }
 
-function requireRoom(neededBytes: number, bytes: number, device: string): number {
-  if (neededBytes <= bytes) return bytes - neededBytes;
-  throw new UserError(
-    `The model needs ${formatBytes(neededBytes)} on ${device}, which has ${formatBytes(bytes)}. ` +
-      "Try a smaller model, --quantization fp8, or more GPUs with --tensor-parallel-size or --pipeline-parallel-size.",
-  );
-}
-
 function estimateRoom(settings: EngineSettings, machine: Machine, plan: ModelPlan, ranks: Footprint[]): Room[] {
   const { placement, hostBytes, runtimeBytes } = machine;
   const { kind, cards, specs } = placement;
@@ -46,12 +38,13 @@ function estimateRoom(settings: EngineSettings, machine: Machine, plan: ModelPla
       kind === "cuda" ? specs[cards[index]] : { name: "this machine", memoryBytes: hostBytes };
     const tenants = ranks.filter((_, other) => cards[other] === cards[index]);
     const neededBytes = tenants.reduce((sum, tenant) => sum + loadedBytes(tenant), 0);
-    const freeBytes = requireRoom(neededBytes, totalBytes, name);
-    return {
-      ...footprint,
-      memoryBefore: { totalBytes, freeBytes: totalBytes },
-      memoryAfter: { totalBytes, freeBytes },
-    };
+    const memoryBefore = { totalBytes, freeBytes: totalBytes };
+    requireFit(neededBytes, {
+      name,
+      ...memoryBefore,
+      utilization: kind === "cuda" ? settings.gpuMemoryUtilization : 1,
+    });
+    return { ...footprint, memoryBefore, memoryAfter: { totalBytes, freeBytes: totalBytes - neededBytes } };
   });
   return findRoom(settings, placement, plan, memories, memories[0].memoryAfter.freeBytes);
 }

@@ -2,11 +2,11 @@
 
 import type { Logger } from "pino";
 import type { RankInfo } from "../engine/api.js";
-import type { ModelPlan } from "../model/api.js";
+import type { CacheSize, ModelPlan } from "../model/api.js";
 import { fingerprintWeights } from "../model/fingerprint.js";
 import { weightBytesRead } from "../program/weight-traffic.js";
 import { formatBytes, startProgress } from "../progress.js";
-import { type CacheSize, findRoom, sizeCaches } from "./cache-size.js";
+import { findRoom, sizeCaches } from "./cache-size.js";
 import { formGroups } from "./groups.js";
 import { availableCores, availableMemoryBytes } from "./host.js";
 import { requireAgreement } from "./nodes/agreement.js";
@@ -41,8 +41,12 @@ export interface Launched {
   rankInfos: RankInfo[];
 }
 
-async function loadWeights(ranks: RankWorkers, plan: ModelPlan, logger: Logger): Promise<LoadReport[]> {
-  const loads = ranks.each((index) => ranks.call(index, "load", plan));
+async function loadWeights(
+  ranks: RankWorkers,
+  plan: ModelPlan,
+  { logger, gpuMemoryUtilization }: EngineOptions,
+): Promise<LoadReport[]> {
+  const loads = ranks.each((index) => ranks.call(index, "load", plan, gpuMemoryUtilization));
   const progress = startProgress(logger, "Loading weights", { total: 1, unit: "fraction" });
   const fractions = new Map(ranks.members.map((rank) => [rank, 0]));
   ranks.once("fault", progress.stop).on("progress", (rank, fraction) => {
@@ -79,7 +83,7 @@ export async function launch(ranks: RankWorkers, options: EngineOptions, nodes?:
     ranks.call(index, "open", { ...device, index: cards[index], ...membership.ranks[index] }),
   );
   if (options.ranks > 1) await opening;
-  const loading = loadWeights(ranks, plan, logger);
+  const loading = loadWeights(ranks, plan, options);
   options.onLoading?.();
   const reports = await loading;
   membership.joined?.();

@@ -1,8 +1,8 @@
 import { type MessagePort, receiveMessageOnPort } from "node:worker_threads";
 import type { SchedulerOptions } from "../engine/scheduler.js";
 import { type StepDevice, StepLoop } from "../engine/step-loop.js";
-import type { LoadedModel, ModelPlan, StepRunner } from "../model/api.js";
-import { loadModel } from "../model/load.js";
+import type { CacheSize, LoadedModel, ModelPlan, StepRunner } from "../model/api.js";
+import { loadModel, measureModel } from "../model/load.js";
 import {
   type CudaProbe,
   type DeviceOptions,
@@ -11,8 +11,8 @@ import {
   type NativeDevice,
 } from "../program/addon.js";
 import { Header, MAX_STEPS_IN_FLIGHT } from "../program/step-layout.js";
-import type { CacheSize } from "./cache-size.js";
 import { isAborted, Word, waitForChange } from "./control.js";
+import { requireFit } from "./fit.js";
 import { queueSteps } from "./queued-steps.js";
 import { publishStep, receiveSteps } from "./step-channel.js";
 import type { RankPlace } from "./topology.js";
@@ -33,7 +33,8 @@ export interface ServeOptions {
 
 /** What the HTTP thread can ask of a rank's thread, in the order that it does. */
 export class Rank {
-  private device?: NativeDevice;
+  private device!: NativeDevice;
+  private onCard = false;
   private model!: LoadedModel;
   private runner!: StepRunner;
 
@@ -54,25 +55,33 @@ export class Rank {
   /** Apart from loading, which would stall the collectives of a rank on the same card that is still joining. */
   open(options: DeviceOptions): void {
     this.device = new (loadAddon().Device)({ ...options, abort: this.control });
+    this.onCard = options.kind === "cuda";
   }
 
-  async load(plan: ModelPlan): Promise<LoadReport> {
-    const device = this.device as NativeDevice;
+  async load(plan: ModelPlan, utilization: number): Promise<LoadReport> {
+    const { device } = this;
+    const { tensor, pipeline } = this.place;
+    const traits = device.traits();
     const memoryBefore = device.memory();
-    this.model = await loadModel(device, plan, this.place.tensor, this.onProgress, this.place.pipeline);
+    // Allocating until it fails would fill a card that others may be using. The host's pages cost nothing until written.
+    if (this.onCard) {
+      const { residentBytes, workingBytes } = await measureModel(plan, tensor, pipeline);
+      requireFit(residentBytes + workingBytes, { name: traits.name, ...memoryBefore, utilization });
+    }
+    this.model = await loadModel(device, plan, tensor, this.onProgress, pipeline);
     const { prepare: _, ...report } = this.model;
-    return { ...report, traits: device.traits(), memoryBefore, memoryAfter: device.memory() };
+    return { ...report, traits, memoryBefore, memoryAfter: device.memory() };
   }
 
-  prepare({ blockCount, stateCount, maxModelLength }: CacheSize): DeviceMemory {
-    this.runner = this.model.prepare(blockCount, stateCount, maxModelLength);
-    return (this.device as NativeDevice).memory();
+  prepare(size: CacheSize): DeviceMemory {
+    this.runner = this.model.prepare(size);
+    return this.device.memory();
   }
 
   /** Rank 0: schedules and runs steps until the ranks are aborted. The thread's event loop never turns meanwhile. */
   lead(options: SchedulerOptions & ServeOptions, port: MessagePort, otherNodes?: MessagePort): void {
     const { control, model } = this;
-    const { graphs } = (this.device as NativeDevice).traits();
+    const { graphs } = this.device.traits();
     const runner = this.place.pipeline.size > 1 ? queueSteps(this.runner, graphs) : this.runner;
     const publish = (words: Int32Array): void => {
       otherNodes?.postMessage(words.slice());

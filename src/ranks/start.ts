@@ -8,9 +8,7 @@ import { RankWorkers } from "./rank-workers.js";
 import { RankedEngine } from "./ranked-engine.js";
 import { ranksOfNode } from "./topology.js";
 
-const MEMORY_ADVICE =
-  "If the weights do not fit, use --quantization fp8 or more ranks. Otherwise lower --gpu-memory-utilization, " +
-  "--num-gpu-blocks-override or --max-num-batched-tokens.";
+const MEMORY_ADVICE = "Lower --gpu-memory-utilization, --num-gpu-blocks-override or --max-num-batched-tokens.";
 
 /** From here on, a failure anywhere is a fault of this node's ranks. */
 async function startNode(options: EngineOptions): Promise<Launched & { ranks: RankWorkers; nodes?: Nodes }> {

@@ -21,12 +21,13 @@ test("plans for cards that are not here", async () => {
     [1, 0, 39],
     [1, 0, 39],
   ]);
-  for (const { weightBytes, workingBytes, cacheBytes, runtimeBytes } of report.ranks) {
+  for (const { weightBytes, cacheBytes } of report.ranks) {
     // Meta gives the model 70.55 billion parameters.
     expect(weightBytes / ((2 * 70.55e9) / 4)).toBeCloseTo(1, 3);
     expect(cacheBytes).toBe(report.cacheTokens * 40 * 2 * 4 * 128 * 2);
-    expect((weightBytes + workingBytes + cacheBytes + runtimeBytes) / report.deviceBytes).toBeCloseTo(0.917, 2);
   }
+  const totals = report.ranks.map((rank) => rank.weightBytes + rank.workingBytes + rank.cacheBytes + rank.runtimeBytes);
+  expect(Math.max(...totals) / report.deviceBytes).toBeCloseTo(0.92, 3);
 });
 
 test("divides DeepSeek-V3's experts, and keeps the whole latent cache on every rank", async () => {

@@ -30,7 +30,7 @@ export async function openEngine(folder: string, config: Record<string, unknown>
   const caches = { blockCount: 64, stateCount: model.stateBytes > 0 ? 48 : 0, prefixCaching: true };
   const drafts = speculation && { ...speculation, recurrent: speculation.method === "draft_model", freeRows: 16 };
   const reports: StepReport[] = [];
-  const runner = model.prepare(caches.blockCount, caches.stateCount);
+  const runner = model.prepare({ ...shape, ...caches });
   const loop = new StepLoop({ ...model, ...shape, ...caches, limits, drafts, stepsInFlight: 2 }, runner, (update) => {
     generations.read(update.entries);
     reports.push(update.report);

@@ -68,6 +68,15 @@ test("a card's cache takes its share of the memory, less the room for graphs", a
   );
 });
 
+test.each([
+  ["its card", "llama-3.1-70b", "0.9", /needs 14\d\.\d+ GB on .*, which has 80\.00 GB\. Try a smaller model/],
+  ["its share", "llama-3.1-8b", "0.1", /needs 16\.\d+ GB .*--gpu-memory-utilization 0\.1 allows 8\.00 GB\. Raise/],
+])("a model too large for %s is refused before it takes any memory", (_, model, share, message) => {
+  const flags = ["--load-format", "dummy", "--device", "cuda", "--gpu-memory-utilization", share];
+  const cards = [{ name: "Pretend", capability: 90, memoryBytes: 80e9 }];
+  return expectRefusal([model, ...flags], message, sabotage({ cards }));
+});
+
 test("a catalogue name with dummy weights needs no hub, and VLLM_API_KEY guards it", async () => {
   const overrides = ["--hf-overrides", '{"num_hidden_layers":1}', "--hf_overrides.vocab_size=512"];
   const env = { ...offline.env, VLLM_API_KEY: "secret", VLLM_PORT: "tcp://vllm:8000" };

@@ -5,7 +5,7 @@ import type { ModelPlan } from "../../src/model/api.js";
 import { loadModel } from "../../src/model/load.js";
 import { readModelSource } from "../../src/model/source.js";
 import { type TestCheckpointOptions, writeTestCheckpoint } from "../support/checkpoints.js";
-import { ListingDevice, testPlan } from "../support/listing-device.js";
+import { ListingDevice, TEST_CACHES, testPlan } from "../support/listing-device.js";
 import { scratchFolders } from "../support/scratch-folders.js";
 import { scalar, type TestTensor } from "../support/stored-tensors.js";
 
@@ -113,7 +113,7 @@ describe("KV scales", () => {
   async function loadScales(edit: Edit, kvCache: ModelPlan["kvCache"]) {
     const device = new ListingDevice();
     const model = await load({ edit }, { kvCache }, device);
-    model.prepare(2);
+    model.prepare(TEST_CACHES);
     const [{ ops }] = device.programs.values();
     return { notes: model.notes.join(), op: ops.find((op) => op.op === "attention") };
   }

@@ -5,7 +5,7 @@ import { readModelSource } from "../../src/model/source.js";
 import { buildStep } from "../../src/program/build-step.js";
 import { TEST_FORMATS, type TestFormat } from "../support/checkpoint-formats.js";
 import { writeTestCheckpoint } from "../support/checkpoints.js";
-import { GPU_TRAITS, ListingDevice, testPlan } from "../support/listing-device.js";
+import { GPU_TRAITS, ListingDevice, TEST_CACHES, testPlan } from "../support/listing-device.js";
 import { scratchFolders } from "../support/scratch-folders.js";
 import { scalar } from "../support/stored-tensors.js";
 
@@ -25,7 +25,7 @@ async function compile(
   const plan = testPlan(source, { dtype: "bf16", limits, ...changes });
   const model = await loadModel(device, plan, group, (fraction) => progress.push(fraction));
   const allocationsBefore = device.bufferBytes.length;
-  const runner = model.prepare(10);
+  const runner = model.prepare(TEST_CACHES);
   const programs = [...device.programs].flatMap(([id, { ops, capture }]) => {
     const linears = ops.filter((op) => op.op === "linear");
     return linears.length > 0 ? { id, ops, capture, linears, rows: linears[0].input.rows } : [];
@@ -102,7 +102,7 @@ describe("activation quantisation", () => {
     });
     const device = new ListingDevice();
     const plan = testPlan({ folder, config, dummy: false });
-    (await loadModel(device, plan, { rank: 0, size: 1 }, () => {})).prepare(1);
+    (await loadModel(device, plan, { rank: 0, size: 1 }, () => {})).prepare(TEST_CACHES);
     expect([...device.programs.values()].findLast(({ ops }) => ops.length > 1)?.ops[1]).toMatchObject({
       quantize: { scale: 0.5 },
     });
@@ -145,7 +145,7 @@ describe("memory", () => {
 test("a tied head is the embedding's matrix", async () => {
   const source = await readModelSource({ name: "smollm2-135m", dummy: true });
   const device = new ListingDevice();
-  (await loadModel(device, testPlan(source, { quantize: true }), { rank: 0, size: 1 }, () => {})).prepare(1);
+  (await loadModel(device, testPlan(source, { quantize: true }), { rank: 0, size: 1 }, () => {})).prepare(TEST_CACHES);
   const [{ ops }] = device.programs.values();
   expect(ops.at(-2)).toMatchObject({ op: "linear", weight: ops.find((op) => op.op === "embed")?.table });
 });

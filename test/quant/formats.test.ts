@@ -19,7 +19,7 @@ import {
   type TestCheckpointOptions,
   writeTestCheckpoint,
 } from "../support/checkpoints.js";
-import { ListingDevice, testPlan } from "../support/listing-device.js";
+import { ListingDevice, TEST_CACHES, testPlan } from "../support/listing-device.js";
 import { modelRanks } from "../support/model-ranks.js";
 import { largestError, medianError, referenceLogprobs } from "../support/reference-model.js";
 import { scratchFolders } from "../support/scratch-folders.js";
@@ -156,7 +156,7 @@ test.each<[TestFormat, boolean, object]>([
 ])("%s, with vector inputs %s, quantises a large step's inputs by %j", async (format, vectorInputs, quantize) => {
   const device = new ListingDevice();
   const plan = testPlan(await sourceOf(await write(format)), { vectorInputs });
-  (await loadModel(device, plan, { rank: 0, size: 1 }, () => {})).prepare(2);
+  (await loadModel(device, plan, { rank: 0, size: 1 }, () => {})).prepare(TEST_CACHES);
   const { ops } = [...device.programs.values()].at(-1) ?? { ops: [] };
   expect(ops.flatMap((op) => (op.op === "linear" && op.scales ? [op.quantize] : []))).toEqual(Array(4).fill(quantize));
 });

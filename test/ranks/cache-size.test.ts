@@ -1,5 +1,6 @@
 import { expect, test } from "vitest";
 import { findRoom, type RankMemory, roomOnCards, sizeCaches } from "../../src/ranks/cache-size.js";
+import { requireFit } from "../../src/ranks/fit.js";
 
 /** A rank on an 80 GB card, from the gigabytes in use before and after loading and a block's megabytes. */
 const rank = (before: number, after: number, block = 1, rest = {}) =>
@@ -26,6 +27,12 @@ test("a card's cache is its share, less the model and the room for graphs", () =
 test("another program's memory does not count against the share, but is never taken", () => {
   expect(blocksOnCards([rank(31, 40)], [0], 0.5)).toBe(40_000 - 9000 - 1074 - 400);
   expect(blocksOnCards([rank(31, 40)], [0], 0.9)).toBe(40_000 - 400);
+});
+
+test("a model that would fit but for other programs says so", () => {
+  const card = { name: "H100", totalBytes: 80e9, freeBytes: 10e9, utilization: 0.9 };
+  requireFit(10e9, card);
+  expect(() => requireFit(11e9, card)).toThrow(/needs 11.00 GB on H100, which has only 10.00 GB free.*--device-ids/);
 });
 
 test("the tightest card decides, and ranks on one card divide it", () => {

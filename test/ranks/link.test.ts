@@ -16,7 +16,8 @@ import { clientTls } from "../../src/ranks/nodes/tls.js";
 import type { Placement } from "../../src/ranks/placement.js";
 import type { RankWorkers } from "../../src/ranks/rank-workers.js";
 import { scratchFolder } from "../e2e/helpers.js";
-import { freePort, SECRET } from "./support.js";
+import { freePort } from "../support/loopback.js";
+import { SECRET } from "./support.js";
 
 async function rendezvous(count: number) {
   const port = await freePort();

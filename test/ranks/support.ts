@@ -1,18 +1,9 @@
-import { once } from "node:events";
-import { type AddressInfo, createServer } from "node:net";
 import { onTestFinished } from "vitest";
 import { greedy, ON_CPU, promptOf, serve } from "../e2e/helpers.js";
+import { freePort } from "../support/loopback.js";
 import { type Server, type ServerOptions, spawnCli } from "../support/server.js";
 
 export const SECRET = "0123456789abcdef".repeat(2);
-
-export async function freePort() {
-  const probe = createServer().listen(0, "127.0.0.1");
-  await once(probe, "listening");
-  const { port } = probe.address() as AddressInfo;
-  await once(probe.close(), "close");
-  return port;
-}
 
 /** Starts the nodes of one group on loopback, which end with the test. `lead` resolves once all have loaded. */
 export async function planNodes(folder: string, count: number, flags: string[], options: ServerOptions = {}) {

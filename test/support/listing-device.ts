@@ -10,6 +10,8 @@ export const GPU_TRAITS = {
   graphs: true,
 };
 
+export const TEST_CACHES = { blockCount: 10, stateCount: 1, maxModelLength: 128 };
+
 export function testPlan(source: ModelSource, changes: Partial<ModelPlan> = {}): ModelPlan {
   const limits = { tokens: 64, sequences: 4, outputs: 64, words: 4096 };
   const cache = { kvCache: "auto", blockSize: 16, maxModelLength: 128 } as const;

@@ -10,3 +10,11 @@ export async function listenOnLoopback(listener: RequestListener) {
   onTestFinished(() => server.close().closeAllConnections());
   return { server, url: `http://127.0.0.1:${(server.address() as AddressInfo).port}` };
 }
+
+export async function freePort() {
+  const probe = createServer().listen(0, "127.0.0.1");
+  await once(probe, "listening");
+  const { port } = probe.address() as AddressInfo;
+  await once(probe.close(), "close");
+  return port;
+}

@@ -4,7 +4,7 @@ import { loadModel } from "../../dist/model/load.js";
 import { loadAddon } from "../../dist/program/addon.js";
 import { Header, RESULT_WORDS, ResultField } from "../../dist/program/step-layout.js";
 
-export default async function runSteps({ plan, group, abort, blockCount, steps }) {
+export default async function runSteps({ plan, group, abort, caches, steps }) {
   const device = new (loadAddon().Device)({
     kind: "cpu",
     limits: plan.limits,
@@ -13,7 +13,7 @@ export default async function runSteps({ plan, group, abort, blockCount, steps }
     abort,
   });
   try {
-    const runner = (await loadModel(device, plan, group, () => {})).prepare(blockCount);
+    const runner = (await loadModel(device, plan, group, () => {})).prepare(caches);
     const results = new Float32Array(plan.limits.outputs * RESULT_WORDS);
     return steps.flatMap((step) => {
       runner.run(step);

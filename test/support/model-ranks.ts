@@ -5,7 +5,7 @@ import { afterAll } from "vitest";
 import type { ModelPlan, ModelSource } from "../../src/model/api.js";
 import { loadAddon } from "../../src/program/addon.js";
 import { buildStep } from "../../src/program/build-step.js";
-import { testPlan } from "./listing-device.js";
+import { TEST_CACHES, testPlan } from "./listing-device.js";
 
 const BLOCKS = [5, 2, 7, 0, 3, 6, 1, 4];
 
@@ -37,7 +37,7 @@ export function modelRanks(most: number) {
     const shared = {
       plan: testPlan(source, changes),
       abort: new Int32Array(new SharedArrayBuffer(4)),
-      blockCount: BLOCKS.length,
+      caches: TEST_CACHES,
       steps: cuts.slice(1).map((end, index) => scoringStep(tokens, cuts[index], end)),
     };
     const state = new Uint8Array(new SharedArrayBuffer(loadAddon().groupStateBytes));
