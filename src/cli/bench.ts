@@ -4,11 +4,15 @@ import { integerFrom, jsonObject, numberWhere } from "./values.js";
 
 const count = integerFrom(1);
 
+function clientCommand(name: string, description: string): Command {
+  return new Command(name)
+    .description(description)
+    .option("--url <url>", "the server, with no other clients", "http://127.0.0.1:8000")
+    .option("--api-key <key>", "the server's key");
+}
+
 function serveCommand(): Command {
-  return new Command("serve")
-    .description("time an OpenAI-style server over a sweep of concurrent users")
-    .option("--url <url>", "the server", "http://127.0.0.1:8000")
-    .option("--api-key <key>", "the server's key")
+  return clientCommand("serve", "time an OpenAI-style server over a sweep of concurrent users")
     .option("--model <name>", "the model to ask for (default: the first that the server lists)")
     .addOption(
       new Option("--users <counts>", "numbers of concurrent users, with commas")
@@ -28,11 +32,18 @@ function serveCommand(): Command {
     .action(async (options: SweepOptions) => (await import("../bench/serve/run.js")).runSweep(options));
 }
 
+function requestsCommand(): Command {
+  return clientCommand("requests", "time a server on each route and kind of request, from tiny to huge")
+    .option("--model <name>", "the model to ask for (default: the first that the server lists)")
+    .option("--filter <pattern>", 'only cases whose names match, such as "tools|schema"', pattern)
+    .option("--output-length <tokens>", "the length of each reply", count, 64)
+    .option("--repeats <count>", "repeats, of which the one with the median time is reported", count, 3)
+    .option("--json <file>", "save the figures")
+    .action(async (options) => (await import("../bench/serve/requests.js")).runRequestBench(options));
+}
+
 function draftsCommand(): Command {
-  return new Command("drafts")
-    .description("measure a server's speculation on chat, code editing and a quoted passage")
-    .option("--url <url>", "the server, with no other clients", "http://127.0.0.1:8000")
-    .option("--api-key <key>", "the server's key")
+  return clientCommand("drafts", "measure a server's speculation on chat, code editing and a quoted passage")
     .option("--max-tokens <tokens>", "the longest reply", count, 160)
     .option("--repeats <count>", "timed repeats, of which the median is reported", count, 3)
     .action(async (options) => (await import("../bench/drafts/run.js")).runDraftBench(options));
@@ -97,6 +108,7 @@ export function benchCommand(): Command {
   return new Command("bench")
     .description("measure a server or the kernels")
     .addCommand(serveCommand())
+    .addCommand(requestsCommand())
     .addCommand(draftsCommand())
     .addCommand(kernelsCommand())
     .addCommand(gemmCommand())

@@ -3,6 +3,7 @@ import http, { type IncomingMessage } from "node:http";
 import https from "node:https";
 import { text } from "node:stream/consumers";
 import { finished } from "node:stream/promises";
+import { UserError } from "../../errors.js";
 
 /** Times are in milliseconds on the clock of performance.now(). */
 export interface StreamTiming {
@@ -18,29 +19,46 @@ interface CompletionChunk {
   error?: unknown;
 }
 
+export interface ServerOptions {
+  url: string;
+  apiKey?: string;
+}
+
+/** A reply with an error status. */
+export class Refusal extends Error {}
+
 const SILENCE_LIMIT_MS = 600_000;
 
 /** Streams from an OpenAI-style server over kept-alive node:http sockets, which cost far less a chunk than fetch. */
 export class CompletionClient {
-  readonly baseUrl: string;
+  readonly root: string;
   private readonly transport: typeof http | typeof https;
   private readonly agent: http.Agent;
   private readonly headers: http.OutgoingHttpHeaders;
 
   constructor(url: string, apiKey?: string) {
-    this.baseUrl = `${url.replace(/(\/v1)?\/*$/, "")}/v1`;
+    this.root = url.replace(/(\/v1)?\/*$/, "");
     this.transport = url.startsWith("https:") ? https : http;
     this.agent = new this.transport.Agent({ keepAlive: true, maxFreeSockets: Number.POSITIVE_INFINITY });
     this.headers = { "content-type": "application/json", ...(apiKey && { authorization: `Bearer ${apiKey}` }) };
   }
 
   async firstModel(): Promise<string> {
-    return JSON.parse(await text(await this.send("GET", "/models"))).data[0].id;
+    return JSON.parse(await text(await this.send("/v1/models"))).data[0].id;
+  }
+
+  /** Each Prometheus series, summed over its labels. */
+  async metrics(): Promise<Map<string, number>> {
+    const sums = new Map<string, number>();
+    for (const [, name, value] of (await text(await this.send("/metrics"))).matchAll(/^([\w:]+)(?:{.*})? (\S+)/gm)) {
+      sums.set(name, (sums.get(name) ?? 0) + Number(value));
+    }
+    return sums;
   }
 
   async complete(body: Buffer): Promise<StreamTiming> {
     const timing: StreamTiming = { sentAt: performance.now(), arrivals: [], outputTokens: 0 };
-    const response = await this.send("POST", "/completions", body);
+    const response = await this.send("/v1/completions", body);
     let unfinishedLine = "";
     response.setEncoding("utf8").on("data", (data: string) => {
       const now = performance.now();
@@ -64,15 +82,34 @@ export class CompletionClient {
     this.agent.destroy();
   }
 
-  private async send(method: string, path: string, body?: Buffer): Promise<IncomingMessage> {
+  /** Resolves at the reply's headers. */
+  async send(path: string, body?: Buffer): Promise<IncomingMessage> {
     const { agent, headers } = this;
-    const request = this.transport.request(this.baseUrl + path, { method, agent, headers, timeout: SILENCE_LIMIT_MS });
+    const method = body ? "POST" : "GET";
+    const request = this.transport.request(this.root + path, { method, agent, headers, timeout: SILENCE_LIMIT_MS });
     request.on("timeout", () => request.destroy(new Error(`no data came for ${SILENCE_LIMIT_MS / 1000} s`)));
     const [response] = (await once(request.end(body), "response")) as [IncomingMessage];
     // From here on the response reports a broken connection as well.
     request.on("error", () => {});
     if (response.statusCode === 200) return response;
-    throw new Error(`HTTP ${response.statusCode} from ${path}: ${(await text(response)).slice(0, 500)}`);
+    throw new Refusal(`HTTP ${response.statusCode} from ${path}: ${(await text(response)).slice(0, 500)}`);
+  }
+}
+
+/** Any failure of `work` becomes a message for the user. */
+export async function withClient(
+  { url, apiKey }: ServerOptions,
+  work: (client: CompletionClient) => Promise<void>,
+): Promise<void> {
+  const client = new CompletionClient(url, apiKey);
+  try {
+    await work(client);
+  } catch (cause) {
+    if (cause instanceof UserError) throw cause;
+    const { message, code } = cause as NodeJS.ErrnoException;
+    throw new UserError(`The benchmark of ${client.root} stopped: ${message || code}`, { cause });
+  } finally {
+    client.close();
   }
 }
 

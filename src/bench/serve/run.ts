@@ -1,14 +1,12 @@
 import { readJson } from "../../checkpoint/json.js";
 import { UserError } from "../../errors.js";
 import { save, saveJson } from "../report.js";
-import { CompletionClient } from "./client.js";
+import { type ServerOptions, withClient } from "./client.js";
 import { measurePoint, type Point, type Sweep, type Workload } from "./load.js";
 import { drawPlot } from "./plot.js";
 import { tableHeader, tableRow } from "./table.js";
 
-export interface SweepOptions extends Omit<Workload, "model"> {
-  url: string;
-  apiKey?: string;
+export interface SweepOptions extends Omit<Workload, "model">, ServerOptions {
   model?: string;
   users: number[];
   label?: string;
@@ -27,8 +25,7 @@ function warnOfDoubts(point: Point, { outputLength }: Workload): void {
 
 /** Prints a row and saves the files after each number of users, so that a later failure loses nothing. */
 export async function runSweep({ url, apiKey, users, label, json, svg, ...options }: SweepOptions): Promise<void> {
-  const client = new CompletionClient(url, apiKey);
-  try {
+  await withClient({ url, apiKey }, async (client) => {
     const workload: Workload = { ...options, model: options.model ?? (await client.firstModel()) };
     const sweep: Sweep = { label: label ?? workload.model, workload, points: [] };
     console.log(`${sweep.label}: ${workload.inputLength} tokens in, ${workload.outputLength} out\n\n${tableHeader()}`);
@@ -40,13 +37,7 @@ export async function runSweep({ url, apiKey, users, label, json, svg, ...option
       if (json) await saveJson(json, sweep);
       if (svg) await save(svg, drawPlot([sweep]));
     }
-  } catch (cause) {
-    if (cause instanceof UserError) throw cause;
-    const { message, code } = cause as NodeJS.ErrnoException;
-    throw new UserError(`The benchmark of ${client.baseUrl} stopped: ${message || code}`, { cause });
-  } finally {
-    client.close();
-  }
+  });
 }
 
 async function readSweep(path: string): Promise<Sweep> {

@@ -87,7 +87,7 @@ test("frames may be cut anywhere, and may have CRLF and comments", async () => {
 });
 
 test.each([
-  ["HTTP 400 from /completions: too long", (response) => response.writeHead(400).end("too long")],
+  ["HTTP 400 from /v1/completions: too long", (response) => response.writeHead(400).end("too long")],
   ["rank 1 died", (response) => response.end(`${TOKEN}data: {"error":{"message":"rank 1 died"}}\n\n`)],
   ["their count in `usage`", (response) => response.end(TOKEN)],
   ["aborted", (response) => response.write(TOKEN, () => response.destroy())],
