@@ -87,8 +87,8 @@ export class Batch {
     private readonly carriesDraws: boolean,
   ) {}
 
-  /** The sequence's next chunk after skipping `cachedRows`, or undefined if the step has no room for it. */
-  propose(sequence: Sequence, cachedRows = 0): Chunk | undefined {
+  /** The sequence's next chunk after skipping `cachedRows`, in a `share` of the rows left. Undefined if there is no room. */
+  propose(sequence: Sequence, cachedRows = 0, share = 1): Chunk | undefined {
     const { limits } = this;
     const position = sequence.computed + cachedRows;
     const firstScored = sequence.scoring ? Math.max(position, sequence.scored) : Number.MAX_SAFE_INTEGER;
@@ -97,7 +97,7 @@ export class Batch {
     const rows = Math.min(
       wanted,
       wanted > 1 && sequence.recurrence ? sequence.recurrence.endFrom(position) - position : wanted,
-      limits.tokens - this.tokens,
+      Math.ceil(share * (limits.tokens - this.tokens)),
       firstScored - position + outputsLeft,
     );
     if (rows === 0 || outputsLeft === 0) return undefined;

@@ -17,6 +17,9 @@ export interface SchedulerOptions extends CacheOptions {
 type Counts = Pick<StepReport, "preemptions" | "prefixQueryTokens" | "prefixHitTokens" | "speculation">;
 export type SchedulerReport = Counts & Pick<StepReport, "running" | "waiting" | "usedBlocks" | "usedStates">;
 
+/** Of the rows that older sequences leave, what a prompt takes while others are behind it. */
+const PROMPT_SHARE = 3 / 4;
+
 function noCounts(): Counts {
   return { preemptions: 0, prefixQueryTokens: 0, prefixHitTokens: 0 };
 }
@@ -28,7 +31,7 @@ export class Scheduler {
   private readonly policy: DraftPolicy | undefined;
   private readonly stages: number;
   private readonly sequences = new Map<number, Sequence>();
-  /** Oldest first. A prompt takes what budget the older ones leave, so streams come before it in every step. */
+  /** In the order of admission, which is their order in each step. */
   private readonly running: Sequence[] = [];
   private readonly waiting: Sequence[] = [];
   private readonly awaitingMasks = new Set<Sequence>();
@@ -120,7 +123,8 @@ export class Scheduler {
     for (const sequence of running) {
       if (sequence.wantedRows === 0 || (sequence.masks && this.awaitingMasks.has(sequence))) continue;
       if (stages > 1 && (sequence.inFlight > 0 || (sequence.wantedRows === 1 && streamsLeft-- <= 0))) continue;
-      const chunk = batch.propose(sequence);
+      const isLast = sequence === running.at(-1) && this.waiting.length === 0;
+      const chunk = batch.propose(sequence, 0, isLast ? 1 : PROMPT_SHARE);
       if (!chunk) return false;
       while (sequence.blocks.length + caches.blocks.freeBlocks < chunk.blockCount) {
         if (this.preemptYoungest() === sequence) return false;
@@ -147,16 +151,19 @@ export class Scheduler {
 
   private admitWaiting(batch: Batch): void {
     const { waiting, running, caches, options } = this;
+    // Long prompts go one at a time, since side by side both would end late. Short ones use the share that is left.
+    const isLong = (rows: number): boolean => rows > options.limits.tokens;
+    const longRunning = waiting.length > 0 && running.some((sequence) => isLong(sequence.wantedRows));
     // Those passed over keep their place in the queue, and a slot each.
     let passedOver = 0;
     while (passedOver < Math.min(waiting.length, this.freeSlots.length) && batch.tokens < options.limits.tokens) {
       const sequence = waiting[passedOver];
       const match = caches.match(sequence);
-      if (caches.isBeingComputed(sequence, match, running)) {
+      const cachedTokens = match.hitCount * options.blockSize;
+      if ((longRunning && isLong(sequence.known - cachedTokens)) || caches.isBeingComputed(sequence, match, running)) {
         passedOver++;
         continue;
       }
-      const cachedTokens = match.hitCount * options.blockSize;
       if (!batch.propose(sequence, cachedTokens) || !caches.hasRoom(sequence, match, running.length)) return;
       waiting.splice(passedOver, 1);
       this.admit(sequence, match, cachedTokens);

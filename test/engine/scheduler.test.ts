@@ -42,6 +42,24 @@ describe("steps", () => {
     );
   });
 
+  test("a short prompt overtakes long ones, which go one at a time", () => {
+    const rig = createRig({ limits: { tokens: 16 }, stepsInFlight: 1 });
+    const start = (length: number, variant: number) =>
+      rig.start(requestOf(promptOf(length, variant), { maxTokens: 3 }));
+    const runs = [start(100, 0), start(100, 1), start(4, 2)];
+    turns(rig, 6);
+    expect(rig.device.steps.map((step) => step.join(" "))).toEqual([
+      "0,16",
+      "16,12 0,4",
+      "28,12 4,1",
+      "40,12 5,1",
+      "52,12",
+      "64,12",
+    ]);
+    rig.finish();
+    for (const run of runs) expect(run.outcome).toEqual(reference(run.request));
+  });
+
   test("a step that runs out of words leaves the rest for the next", () => {
     const rig = createRig({ limits: { words: 200 } });
     const sampling = { logitBias: new Map(promptOf(10).map((_, token) => [token, token])) };

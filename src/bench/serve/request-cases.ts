@@ -5,6 +5,8 @@ export interface Round {
   bodies: object[];
   /** Answered first, and not timed. */
   earlier?: object;
+  /** A stream that starts just before, and is dropped afterwards. */
+  rival?: object;
 }
 
 export interface RequestCase {
@@ -53,10 +55,11 @@ function alike(name: string, path: string, body: () => object, count = 1): Reque
   return { name, path, make: () => ({ bodies: list(count, body) }) };
 }
 
+const COMPLETIONS = "/v1/completions";
 const CHAT = "/v1/chat/completions";
 
 function completion(name: string, fields: () => object, count = 1): RequestCase {
-  return alike(name, "/v1/completions", () => ({ prompt: tokens(8), stream: true, ...fields() }), count);
+  return alike(name, COMPLETIONS, () => ({ prompt: tokens(8), stream: true, ...fields() }), count);
 }
 
 /** The requests share their `fields`. If those are `known`, the server has seen them just before. */
@@ -78,7 +81,7 @@ function nextTurn(count: number): RequestCase {
 }
 
 const ROUTES: [name: string, path: string, prompt: () => object][] = [
-  ["Completions", "/v1/completions", () => ({ prompt: tokens(8) })],
+  ["Completions", COMPLETIONS, () => ({ prompt: tokens(8) })],
   ["Chat", CHAT, () => ({ messages: turns(1) })],
   ["Responses", "/v1/responses", () => ({ input: words(8) })],
   ["Messages", "/v1/messages", () => ({ messages: turns(1) })],
@@ -99,6 +102,14 @@ export const REQUEST_CASES: readonly RequestCase[] = [
   ...[1000, 10_000, 100_000].map((length) =>
     completion(`Prompt of ${spelled(length)}`, () => ({ prompt: tokens(length) })),
   ),
+  {
+    name: "Short prompt behind 100,000",
+    path: COMPLETIONS,
+    make: () => ({
+      rival: { prompt: tokens(100_000), stream: true },
+      bodies: [{ prompt: tokens(8), ...FIRST_TOKEN_ONLY }],
+    }),
+  },
   completion("n = 16, prompt of 1,000", () => ({ prompt: tokens(1000), n: 16, temperature: 1 })),
   ...[1000, 10_000].map((length) =>
     completion(`Prompt logprobs of ${spelled(length)}`, () => ({

@@ -62,13 +62,15 @@ async function measureOnce(
 ): Promise<RequestFigures> {
   const encode = (body: object): Buffer => Buffer.from(JSON.stringify({ ...fields, ...body }));
   const readMetrics = (): Promise<Map<string, number>> => client.metrics().catch(() => new Map());
-  const { earlier, bodies } = make();
+  const { earlier, rival, bodies } = make();
   if (earlier) await exchange(client, path, encode(earlier));
   const encoded = bodies.map(encode);
   const before = await readMetrics();
+  const rivalReply = rival && (await client.send(path, encode(rival)));
   const start = performance.now();
   const firstBytes = await Promise.all(encoded.map((body) => exchange(client, path, body)));
   const totalMs = performance.now() - start;
+  rivalReply?.destroy();
   const after = await readMetrics();
   const counts = Object.entries(COUNTERS)
     .filter(([, series]) => after.has(series))
