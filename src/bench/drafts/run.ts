@@ -1,64 +1,46 @@
-import { UserError } from "../../errors.js";
+import { text } from "node:stream/consumers";
+import { type CompletionClient, type ServerOptions, withClient } from "../serve/client.js";
 import { TASKS } from "./tasks.js";
 
-export interface DraftBenchOptions {
-  url: string;
-  apiKey?: string;
+export interface DraftBenchOptions extends ServerOptions {
   maxTokens: number;
   repeats: number;
 }
 
-const SERIES = {
-  replies: "request_decode_time_seconds_count",
-  seconds: "request_decode_time_seconds_sum",
-  tokens: "generation_tokens_total",
-  drafted: "spec_decode_num_draft_tokens_total",
-  accepted: "spec_decode_num_accepted_tokens_total",
-};
-type Counts = Record<keyof typeof SERIES, number>;
-
-async function call({ url, apiKey }: DraftBenchOptions, path: string, body?: object): Promise<Response> {
-  const headers = { "content-type": "application/json", ...(apiKey && { authorization: `Bearer ${apiKey}` }) };
-  const request = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body) };
-  const response = await fetch(new URL(path, url), request).catch((cause) => {
-    throw new UserError(`Cannot reach ${url}: ${cause.cause?.message ?? cause.message}`, { cause });
-  });
-  if (response.ok) return response;
-  throw new UserError(`HTTP ${response.status} from ${path}: ${(await response.text()).slice(0, 500)}`);
+interface DraftFigures {
+  tokens: number;
+  drafted: number;
+  accepted: number;
+  speed: number;
 }
 
-/** What the server has counted beyond `earlier`. */
-async function readCounts(options: DraftBenchOptions, earlier?: Counts): Promise<Counts> {
-  const lines = (await (await call(options, "/metrics")).text()).split("\n");
-  const sumOf = (name: string): number =>
-    lines
-      .filter((line) => line.startsWith(`vllm:${name}{`))
-      .reduce((sum, line) => sum + Number(line.split(" ").at(-1)), 0);
-  const entries = Object.entries(SERIES).map(([key, name]) => [
-    key,
-    sumOf(name) - (earlier?.[key as keyof Counts] ?? 0),
-  ]);
-  return Object.fromEntries(entries);
-}
-
-/** One greedy stream at a time, timed from each reply's first token to its last by the server's own metrics. */
-export async function runDraftBench(options: DraftBenchOptions): Promise<void> {
-  const { data } = (await (await call(options, "/v1/models")).json()) as { data: { id: string }[] };
-  const request = { model: data[0].id, temperature: 0, max_tokens: options.maxTokens };
-  console.log("| Task | Tokens | Drafted | Accepted | tok/s |\n|---|--:|--:|--:|--:|");
-  for (const [task, prompts] of Object.entries(TASKS)) {
-    const runs: (Counts & { speed: number })[] = [];
-    while (runs.length < options.repeats) {
-      const earlier = await readCounts(options);
-      for (const content of prompts) {
-        await (
-          await call(options, "/v1/chat/completions", { ...request, messages: [{ role: "user", content }] })
-        ).text();
-      }
-      const counts = await readCounts(options, earlier);
-      runs.push({ ...counts, speed: (counts.tokens - counts.replies) / counts.seconds });
-    }
-    const { tokens, drafted, accepted, speed } = runs.sort((a, b) => a.speed - b.speed)[runs.length >> 1];
-    console.log(`| ${task} | ${tokens} | ${drafted} | ${accepted} | ${speed.toFixed(1)} |`);
+/** One stream at a time, timed from each reply's first token to its last by the server's own metrics. */
+async function measure(client: CompletionClient, request: object, prompts: readonly string[]): Promise<DraftFigures> {
+  const before = await client.metrics();
+  for (const content of prompts) {
+    const body = JSON.stringify({ ...request, messages: [{ role: "user", content }] });
+    await text(await client.send("/v1/chat/completions", Buffer.from(body)));
   }
+  const after = await client.metrics();
+  const count = (name: string): number => (after.get(`vllm:${name}`) ?? 0) - (before.get(`vllm:${name}`) ?? 0);
+  const tokens = count("generation_tokens_total");
+  return {
+    tokens,
+    drafted: count("spec_decode_num_draft_tokens_total"),
+    accepted: count("spec_decode_num_accepted_tokens_total"),
+    speed: (tokens - prompts.length) / count("request_decode_time_seconds_sum"),
+  };
+}
+
+export function runDraftBench(options: DraftBenchOptions): Promise<void> {
+  return withClient(options, async (client) => {
+    const request = { model: await client.firstModel(), temperature: 0, max_tokens: options.maxTokens };
+    console.log("| Task | Tokens | Drafted | Accepted | tok/s |\n|---|--:|--:|--:|--:|");
+    for (const [task, prompts] of Object.entries(TASKS)) {
+      const runs: DraftFigures[] = [];
+      while (runs.length < options.repeats) runs.push(await measure(client, request, prompts));
+      const { tokens, drafted, accepted, speed } = runs.sort((a, b) => a.speed - b.speed)[runs.length >> 1];
+      console.log(`| ${task} | ${tokens} | ${drafted} | ${accepted} | ${speed.toFixed(1)} |`);
+    }
+  });
 }
