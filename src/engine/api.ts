@@ -88,7 +88,7 @@ export interface StepReport {
   deviceSeconds: number;
   /** How long the device stood idle before this step while there was work to do. */
   hostGapSeconds: number;
-  /** Weights and cached keys and values that rank 0 had to read. */
+  /** Weights, cached keys and values, and recurrent states that rank 0 had to read. */
   bytesRead: number;
   preemptions: number;
   prefixQueryTokens: number;

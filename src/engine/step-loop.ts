@@ -31,6 +31,7 @@ export interface StepLoopOptions extends SchedulerOptions {
   stepsInFlight: number;
   weightTraffic: WeightTraffic;
   blockBytes: number;
+  stateBytes: number;
 }
 
 /** Masks are waited for while the forward pass hides the wait: for this share of the shortest recent step. */
@@ -113,8 +114,9 @@ export class StepLoop {
     const hostGapSeconds = Math.max(0, process.uptime() - countedUntil - deviceSeconds);
     this.countedUntil = countedUntil + hostGapSeconds + deviceSeconds;
     this.scheduler.complete(batch, this.results, stepMs);
+    const { weightTraffic, blockBytes, stateBytes } = this.options;
     const bytesRead =
-      weightBytesRead(this.options.weightTraffic, batch.tokens) + batch.blocksRead * this.options.blockBytes;
+      weightBytesRead(weightTraffic, batch.tokens) + batch.blocksRead * blockBytes + batch.chunks.length * stateBytes;
     this.report({ tokens: batch.tokens, deviceSeconds, hostGapSeconds, bytesRead });
   }
 

@@ -91,7 +91,10 @@ export class Metrics {
     const queries = this.#counter("vllm:prefix_cache_queries_total", "Tokens looked up in the prefix cache.");
     const hits = this.#counter("vllm:prefix_cache_hits_total", "Tokens found in the prefix cache.");
     const preemptions = this.#counter("vllm:num_preemptions_total", "Sequences put back in the queue.");
-    const bytesRead = this.#counter("octavo:memory_read_bytes_total", "Weight and KV bytes that rank 0 had to read.");
+    const bytesRead = this.#counter(
+      "octavo:memory_read_bytes_total",
+      "Weight and cache bytes that rank 0 had to read.",
+    );
     const stepTokens = this.#histogram("vllm:iteration_tokens_total", "Tokens computed in a step.", STEP_TOKEN_BUCKETS);
     const stepTime = this.#histogram("octavo:step_seconds", "A step's time on the device.", TOKEN_GAP_BUCKETS);
     const hostGap = this.#histogram("octavo:host_gap_seconds", "Device idle time before a step.", HOST_GAP_BUCKETS);

@@ -14,7 +14,7 @@ export type LinearArguments = Omit<LinearOp, "op" | "extent" | "output" | "outpu
  */
 export class Recorder {
   private readonly ops: Op[] = [];
-  activationCount = 0;
+  private activationCount = 0;
 
   constructor(
     readonly shape: ProgramShape,
@@ -37,6 +37,7 @@ export class Recorder {
     this.ops.push({ op: "linear", ...op, extent, gated, gain, input, quantize, output });
     return output;
   }
+
   selectOutputs(input: Tensor): Tensor {
     const output = this.activation(this.shape.outputs, input.columns);
     this.ops.push({ op: "selectOutputs", input, output });

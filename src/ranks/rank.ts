@@ -102,7 +102,7 @@ export class Rank {
         return milliseconds;
       },
     };
-    const sizes = { weightTraffic: model.weightTraffic, blockBytes: model.blockBytes };
+    const sizes = { weightTraffic: model.weightTraffic, blockBytes: model.blockBytes, stateBytes: model.stateBytes };
     const loop = new StepLoop({ ...options, ...sizes }, device, (update) => port.postMessage(update));
     while (!isAborted(control)) {
       const doorbell = Atomics.load(control, Word.doorbell);

@@ -56,6 +56,7 @@ export function createRig(settings: RigOptions = {}) {
     stepsInFlight,
     weightTraffic: { fixedBytes: 1000, routedBytes: 0, chosenShare: 0 },
     blockBytes: 10,
+    stateBytes: stateCount > 0 ? 100 : 0,
   };
   const device = new FakeDevice(options, maxModelLength);
   const commands: Command[] = [];

@@ -80,3 +80,9 @@ describe("the memory split", () => {
     expect(() => split(2)).toThrow("No memory is left for recurrent state");
   });
 });
+
+test("the bytes read count each sequence's state", () => {
+  const rig = createRig({ stateCount: 8 });
+  runAll(rig, ...[0, 1].map((variant) => requestOf(promptOf(4, variant), { maxTokens: 1 })));
+  expect(rig.total("bytesRead")).toBe(1000 + 2 * (10 + 100));
+});

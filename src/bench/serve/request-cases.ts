@@ -102,14 +102,6 @@ export const REQUEST_CASES: readonly RequestCase[] = [
   ...[1000, 10_000, 100_000].map((length) =>
     completion(`Prompt of ${spelled(length)}`, () => ({ prompt: tokens(length) })),
   ),
-  {
-    name: "Short prompt behind 100,000",
-    path: COMPLETIONS,
-    make: () => ({
-      rival: { prompt: tokens(100_000), stream: true },
-      bodies: [{ prompt: tokens(8), ...FIRST_TOKEN_ONLY }],
-    }),
-  },
   completion("n = 16, prompt of 1,000", () => ({ prompt: tokens(1000), n: 16, temperature: 1 })),
   ...[1000, 10_000].map((length) =>
     completion(`Prompt logprobs of ${spelled(length)}`, () => ({
@@ -142,4 +134,13 @@ export const REQUEST_CASES: readonly RequestCase[] = [
     alike(`Detokenize ${spelled(length)}`, "/detokenize", () => ({ tokens: tokens(length) })),
     alike(`Count tokens of ${spelled(length)}`, "/v1/messages/count_tokens", () => ({ messages: turns(1, length) })),
   ]),
+  // Last, since steps of the dropped prompt outlast the case.
+  {
+    name: "Short prompt behind 100,000",
+    path: COMPLETIONS,
+    make: () => ({
+      rival: { prompt: tokens(100_000), stream: true },
+      bodies: [{ prompt: tokens(8), ...FIRST_TOKEN_ONLY }],
+    }),
+  },
 ];
