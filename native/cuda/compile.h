@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/ops.h"
+#include "cuda/attention/plan.h"
 #include "cuda/context.h"
 
 namespace octavo::cuda {

@@ -34,6 +34,7 @@ enum class Scratch {
   linearInputScales,
   attentionParts,
   attentionCounters,
+  attentionRotations,
   latentAttention,
   latentCounter,
   adjustedLogits,

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "cuda/attention/plan.h"
 #include "cuda/context.h"
 
 namespace octavo::cuda {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/ops/attention.h"
+#include "cuda/attention/plan.h"
 #include "cuda/context.h"
 #include "cuda/numeric.cuh"
 

@@ -1,4 +1,4 @@
-#include "cuda/step_plan.h"
+#include "cuda/attention/plan.h"
 
 #include <algorithm>
 #include <span>
@@ -76,8 +76,9 @@ StepShape planStep(const Step& step, DecodeBudget budget, StepPlan& plan) {
     appends |= sequence.rowCount > kGraphSequenceRows;
     if (isDecoded(sequence, budget)) plan.mostDecodedRows = std::max(plan.mostDecodedRows, sequence.rowCount);
   }
-  return {step.tokens, step.outputs, plan.decodeCount, static_cast<int>(end - prefill), static_cast<int>(spans.size()),
-          appends,     &step};
+  return {
+      step.tokens, step.outputs, plan.decodeCount, static_cast<int>(end - prefill), static_cast<int>(spans.size()), 0,
+      appends,     &step};
 }
 
 }  // namespace octavo::cuda
