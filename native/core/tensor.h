@@ -8,10 +8,10 @@
 
 namespace octavo {
 
-// Only matrices have the last two, which have no size in bytes.
-enum class DType { f32, f16, bf16, f8, i32, u8, sparseF8, fp4 };
+// Only matrices have the types after u8, which have no size in bytes.
+enum class DType { f32, f16, bf16, f8, i32, u8, sparseF8, fp4, groupedF8 };
 
-OCTAVO_SHARED constexpr bool isCompressed(DType type) { return type == DType::sparseF8 || type == DType::fp4; }
+OCTAVO_SHARED constexpr bool isCompressed(DType type) { return type > DType::u8; }
 OCTAVO_SHARED constexpr bool isQuantized(DType type) { return type == DType::f8 || isCompressed(type); }
 
 OCTAVO_SHARED constexpr int bytesOf(DType type) {
@@ -22,6 +22,7 @@ constexpr int kMatrixRowMultiple = 16;
 constexpr int kRowGroup = 8;
 constexpr int kScaleColumns = 128;
 constexpr int kFp4GroupColumns = 16;
+constexpr int kF8GroupColumns = 32;
 constexpr float kFp8Max = 448.0f;
 constexpr float kSmallestWeightScale = 1e-12f;
 constexpr float kSmallestInputMagnitude = 1e-10f;

@@ -37,13 +37,33 @@ struct Fp4 {
   uint32_t scales[kWarp];            // byte 2 (row / 8) + column / 16 % 2
 };
 
+// A tile of f8 codes with an f32 scale for every 32.
+struct GroupedF8 {
+  struct alignas(kChunkBytes) Group {
+    uint8_t codes[kTileRows * kF8GroupColumns];
+    Run<float, 2> scales[8];  // [row % 8][row / 8]
+
+    // Every other four rows swap their two chunks, so that eight rows' chunks cover all the banks.
+    __device__ static int offsetOf(int row, int column) {
+      return row * kF8GroupColumns + (column ^ row / 4 % 2 * kChunkBytes);
+    }
+    template <int kWords>
+    __device__ Run<uint32_t, kWords> wordsAt(int row, int column) const {
+      return loadRun<kWords>(reinterpret_cast<const uint32_t*>(codes + offsetOf(row, column)));
+    }
+  } groups[kTileRowBytes / kF8GroupColumns];
+};
+
 template <typename Weight>
 constexpr bool kCompressed = sizeof(Weight) > sizeof(bf16);
 template <typename Weight>
 constexpr int kTileBytesOf = kCompressed<Weight> ? sizeof(Weight) : kTileBytes;
 
 OCTAVO_SHARED constexpr int tileBytesOf(DType dtype) {
-  return dtype == DType::sparseF8 ? sizeof(SparseF8) : dtype == DType::fp4 ? sizeof(Fp4) : kTileBytes;
+  return dtype == DType::sparseF8    ? sizeof(SparseF8)
+         : dtype == DType::fp4       ? sizeof(Fp4)
+         : dtype == DType::groupedF8 ? sizeof(GroupedF8)
+                                     : kTileBytes;
 }
 
 OCTAVO_SHARED inline int tilesAlongK(DType dtype, int columns) {

@@ -52,11 +52,18 @@ __device__ void place(SparseF8& tile, int tileRow, int column, const PackOp& op,
     const SparseQuad quad = op.sparseQuad(row, from + 4 * i);
     codes |= uint32_t(quad.codes[0] | quad.codes[1] << 8) << 16 * i;
     places |= (quad.places[0] | quad.places[1] << 2) << 4 * i;
-    if (!quad.valid) op.faults.row<int32_t>(0)[0] = 1;
   }
   tile.halves[tileRow / 8].codes[column / 32][firstLane + eighth] = codes;
   reinterpret_cast<uint8_t*>(&tile.halves[column / 64].places[firstLane + word])[eighth] =
       places ^ SparseF8::kFirstTwoPlaces;
+}
+
+__device__ void place(GroupedF8& tile, int tileRow, int column, const PackOp& op, int row, int from) {
+  GroupedF8::Group& group = tile.groups[column / kF8GroupColumns];
+  Run<uint8_t, 8> codes;
+  for (int i = 0; i < 8; i++) codes[i] = op.source.row<uint8_t>(row)[from + i];
+  *reinterpret_cast<Run<uint8_t, 8>*>(group.codes + group.offsetOf(tileRow, column % kF8GroupColumns)) = codes;
+  group.scales[tileRow % 8][tileRow / 8] = op.groupScale(row, from);
 }
 
 template <typename Tile>
@@ -81,10 +88,11 @@ auto kernelFrom(DType source) {
 
 Launch compile(Context& context, const PackOp& op) {
   const DType source = op.source.dtype, target = op.matrix.dtype;
-  const auto kernel = context.load(target == DType::fp4        ? packCompressed<Fp4>
-                                   : target == DType::sparseF8 ? packCompressed<SparseF8>
-                                   : target == DType::f8       ? kernelFrom<f8>(source)
-                                                               : kernelFrom<bf16>(source));
+  const auto kernel = context.load(target == DType::fp4         ? packCompressed<Fp4>
+                                   : target == DType::sparseF8  ? packCompressed<SparseF8>
+                                   : target == DType::groupedF8 ? packCompressed<GroupedF8>
+                                   : target == DType::f8        ? kernelFrom<f8>(source)
+                                                                : kernelFrom<bf16>(source));
   return [&context, op, kernel](const StepShape&) {
     // Other kernels read weights without waiting.
     context.fence();

@@ -4,39 +4,33 @@ import { computedTensor } from "../checkpoint/computed-tensor.js";
 import { lengthOf, type Range, span } from "../checkpoint/range.js";
 import { readRectangleSync, readWholeRows, widen } from "../checkpoint/stored-tensor.js";
 import { FP4_MAGNITUDES } from "./fp4.js";
-import { transpose } from "./scales.js";
-import { MASK_COLUMNS, notTwoOfFour } from "./sparse-fp8.js";
+import { finiteScales, transpose } from "./scales.js";
+import { withoutBitmask } from "./sparse-fp8.js";
 import { type LinearShape, type Scales, type StoredLinear, scaleGrid } from "./stored-linear.js";
 
 const FP4_VALUES = Float32Array.from([...FP4_MAGNITUDES, ...FP4_MAGNITUDES.map((value) => -value)]);
 
-function decodeFp4(codes: Uint8Array, groupScales: Float32Array): Float32Array {
+function decodeFp4(codes: Uint8Array): Float32Array {
   const values = new Float32Array(2 * codes.length);
-  const groupBytes = codes.length / groupScales.length;
   for (let index = 0; index < codes.length; index++) {
-    const scale = groupScales[Math.floor(index / groupBytes)];
-    values[2 * index] = FP4_VALUES[codes[index] & 15] * scale;
-    values[2 * index + 1] = FP4_VALUES[codes[index] >> 4] * scale;
+    values[2 * index] = FP4_VALUES[codes[index] & 15];
+    values[2 * index + 1] = FP4_VALUES[codes[index] >> 4];
   }
   return values;
 }
 
-function scatter(kept: Float32Array, mask: Uint8Array, name: string): Float32Array {
-  const values = new Float32Array(MASK_COLUMNS * mask.length);
-  for (let index = 0, next = 0; index < values.length; index++) {
-    if ((mask[index >> 3] >> (index & 7)) & 1) values[index] = kept[next++];
-    if (index % 4 === 3 && 2 * next !== index + 1) throw notTwoOfFour(name);
-  }
-  return values;
-}
-
-function readCodes({ weight, companion, compression, transposed, columns }: StoredLinear, rows: Range): Float32Array {
+/** With their groups' scales. */
+function readCodes(source: StoredLinear, rows: Range): Float32Array {
+  const { weight, companion, compression, transposed, columns } = source;
   if (transposed) return transpose(widen(weight.dtype, readRectangleSync(weight, span(0, columns), rows)), columns);
+  if (companion && compression === "sparseF8") return readCodes(withoutBitmask(source), rows);
   const bytes = readWholeRows(weight, rows);
-  if (!companion) return widen(weight.dtype, bytes);
-  const guide = readWholeRows(companion.tensor, rows);
-  if (compression === "sparseF8") return scatter(widen(weight.dtype, bytes), guide, weight.name);
-  return decodeFp4(bytes, widen("F8_E4M3", guide));
+  const codes = compression === "fp4" ? decodeFp4(bytes) : widen(weight.dtype, bytes);
+  if (!companion) return codes;
+  const { tensor } = companion;
+  const values = finiteScales(tensor.name, widen(tensor.dtype, readWholeRows(tensor, rows)));
+  applyScales(codes, { tile: { rows: 1, columns: companion.span }, values }, source, span(0, lengthOf(rows)));
+  return codes;
 }
 
 function applyScales(codes: Float32Array, { tile, values }: Scales, shape: LinearShape, rows: Range): void {

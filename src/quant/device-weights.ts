@@ -18,7 +18,11 @@ import { type Precision, unquantizedType } from "./unquantized.js";
 export type LinearWeights = Pick<LinearOp, "weight" | "scales" | "quantize">;
 
 const SCALE_WORDS = { row: "tensor or channel", block: "block", vector: "vector" };
-const COMPRESSION_WORDS = { sparseF8: "FP8 with a 2:4 bitmask", fp4: "FP4" };
+const COMPRESSION_WORDS = {
+  sparseF8: "FP8 with a 2:4 bitmask",
+  fp4: "FP4",
+  groupedF8: "FP8 with scales for narrow groups",
+};
 
 function storageOf({ scales, compression, companion }: StoredLinear): string {
   if (compression && companion) return COMPRESSION_WORDS[compression];

@@ -27,17 +27,17 @@ export function readFp8Scales(
   storage: Fp8Storage,
   module: string,
   shape: LinearShape,
-): Pick<StoredLinear, "scales" | "input"> {
+): Pick<StoredLinear, "scales" | "compression" | "companion" | "input"> {
   const { weightScaleNames, inputScaleNames = [], staticInput, inputLimit: limit } = storage;
   const stored = (spellings: readonly string[]): string | undefined =>
     spellings.find((spelling) => checkpoint.has(`${module}.${spelling}`));
   const weightName = `${module}.${stored(weightScaleNames) ?? weightScaleNames[0]}`;
-  const scales = readWeightScales(checkpoint, weightName, storage.tiles, shape);
+  const scaling = readWeightScales(checkpoint, weightName, storage.tiles, shape);
   const inputName = stored(inputScaleNames) ?? (staticInput ? inputScaleNames[0] : undefined);
   const input: InputQuantization = inputName
     ? { granularity: "static", scale: readScalarScale(checkpoint, `${module}.${inputName}`) }
     : { granularity: "token", limit };
-  return { scales, input };
+  return { ...scaling, input };
 }
 
 /** `terms` is how many codes of a row are not zero. */

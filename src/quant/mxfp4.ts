@@ -1,10 +1,9 @@
 import { computedTensor } from "../checkpoint/computed-tensor.js";
 import { type Range, span } from "../checkpoint/range.js";
 import { readWholeRows, type StoredTensor } from "../checkpoint/stored-tensor.js";
-import { UserError } from "../errors.js";
 import type { Encoding } from "./format.js";
 import { DUMMY_FP4_DEVIATION, fp4Linear, suggestFp4Codes, takeFp4Codes } from "./fp4.js";
-import { TILES } from "./scales.js";
+import { badScale, TILES } from "./scales.js";
 import type { StoredLinear } from "./stored-linear.js";
 
 export const MXFP4_GROUP_COLUMNS = 32;
@@ -24,7 +23,7 @@ function largestOfEachRow(exponents: StoredTensor): Uint8Array {
   return new Uint8Array(rows).map((_, row) => {
     let largest = 0;
     for (let at = row * groups; at < (row + 1) * groups; at++) largest = Math.max(largest, bytes[at]);
-    if (largest === NAN_EXPONENT) throw new UserError(`Scale ${exponents.name} holds NaN or infinity`);
+    if (largest === NAN_EXPONENT) throw badScale(exponents.name);
     return largest;
   });
 }

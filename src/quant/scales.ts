@@ -2,7 +2,15 @@ import { type Checkpoint, wrongShape } from "../checkpoint/checkpoint.js";
 import { elementCount, FLOAT_TYPES, readFloats } from "../checkpoint/stored-tensor.js";
 import { UserError } from "../errors.js";
 import { SCALE_COLUMNS } from "../program/ops.js";
-import { type LinearShape, type Scales, scaleGrid, storedShape, type Tile } from "./stored-linear.js";
+import { groupScalesOf, isGrouped } from "./grouped-fp8.js";
+import {
+  type LinearShape,
+  type Scales,
+  type StoredLinear,
+  scaleGrid,
+  storedShape,
+  type Tile,
+} from "./stored-linear.js";
 
 const SCALE_TYPES = [...FLOAT_TYPES, "F8_E8M0"] as const;
 
@@ -52,19 +60,28 @@ export function readWeightScales(
   name: string,
   tiles: readonly Tile[],
   shape: LinearShape,
-): Scales {
+): Pick<StoredLinear, "scales" | "compression" | "companion"> {
   const tensor = checkpoint.take(name, SCALE_TYPES);
   const shapes = tiles.map((tile) => storedShape(scaleGrid(tile, shape)));
   const flat = (index: number): boolean =>
     tiles[index].rows === 1 && String(tensor.shape) === String(elementCount(shapes[index]));
   const index = shapes.findIndex((grid, at) => sameLongAxes(grid, tensor.shape) || flat(at));
   if (index < 0) throw wrongShape(tensor, shapes);
-  const values = readFloats(tensor);
-  for (let at = 0; at < values.length; at++) {
-    if (!Number.isFinite(values[at])) throw new UserError(`Scale ${name} holds NaN or infinity`);
+  const tile = tiles[index];
+  if (isGrouped(tile, shape)) {
+    return { scales: tensorScale(1), compression: "groupedF8", companion: groupScalesOf(tensor, tile, shape) };
   }
-  return {
-    tile: tiles[index],
-    values: shape.transposed && !flat(index) ? transpose(values, shapes[index][0]) : values,
-  };
+  const values = finiteScales(name, readFloats(tensor));
+  return { scales: { tile, values: shape.transposed && !flat(index) ? transpose(values, shapes[index][0]) : values } };
+}
+
+export function badScale(name: string): UserError {
+  return new UserError(`Scale ${name} holds NaN, infinity or another value that its format forbids`);
+}
+
+export function finiteScales(name: string, values: Float32Array): Float32Array {
+  for (let at = 0; at < values.length; at++) {
+    if (!Number.isFinite(values[at])) throw badScale(name);
+  }
+  return values;
 }

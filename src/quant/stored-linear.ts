@@ -35,7 +35,7 @@ export interface StoredLinear extends LinearShape {
   /** How the checkpoint's makers quantise the input, if by more than each token's own scale. */
   input?: InputQuantization;
   compression?: CompressedType;
-  /** FP4's group scales, or the bitmask of a 2:4 matrix. With one, each element of `weight` stands for two columns. */
+  /** Group scales, which multiply too, or the bitmask of a 2:4 matrix. */
   companion?: Plane;
   bias?: Float32Array;
 }
@@ -54,12 +54,13 @@ export function scaleGrid(tile: Tile, shape: LinearShape): LinearShape {
   };
 }
 
-export function planesOf({ weight, companion }: Pick<StoredLinear, "weight" | "companion">): Plane[] {
-  return companion ? [{ tensor: weight, span: 2 }, companion] : [{ tensor: weight, span: 1 }];
+export function planesOf({ weight, compression, companion }: StoredLinear): Plane[] {
+  if (!companion) return [{ tensor: weight, span: 1 }];
+  return [{ tensor: weight, span: compression === "groupedF8" ? 1 : 2 }, companion];
 }
 
 /** Whether the back ends can multiply the weights as they are stored. */
 export function hasKernels({ scales, compression }: StoredLinear): boolean {
   if (!scales) return !compression;
-  return scales.tile.columns === Infinity || (!compression && scales.tile.columns % SCALE_COLUMNS === 0);
+  return scales.tile.columns === Infinity || scales.tile.columns % SCALE_COLUMNS === 0;
 }

@@ -2,8 +2,9 @@ import { lengthOf, type Range, span } from "../checkpoint/range.js";
 import { readRectangle, STORED_BYTES, type StoredTensor, type StoredType } from "../checkpoint/stored-tensor.js";
 import { inLanes } from "../lanes.js";
 import type { NativeDevice } from "../program/addon.js";
-import { type BufferId, type DType, type PackOp, ROW_GROUP, type Tensor } from "../program/ops.js";
+import { type BufferId, DTYPE_BYTES, type DType, type PackOp, ROW_GROUP, type Tensor } from "../program/ops.js";
 import { BUFFER_ALIGNMENT, denseTensor, roundUp, tensorBytes } from "../program/tensors.js";
+import { badScale } from "./scales.js";
 import { notTwoOfFour } from "./sparse-fp8.js";
 import { planesOf, type StoredLinear } from "./stored-linear.js";
 
@@ -33,13 +34,13 @@ export function deviceType(stored: StoredType): DType {
 function columnsToRead({ source, columns, target }: Transfer): Range {
   if (target.scales) return span(0, source.columns);
   const unit = source.companion?.span ?? 1;
-  return { start: columns.start - (columns.start % unit), end: roundUp(columns.end, unit) };
+  return { start: columns.start - (columns.start % unit), end: Math.min(roundUp(columns.end, unit), source.columns) };
 }
 
 function rowBytes(transfer: Transfer): number {
   const columns = lengthOf(columnsToRead(transfer));
   return planesOf(transfer.source).reduce(
-    (sum, plane) => sum + (columns / plane.span) * STORED_BYTES[plane.tensor.dtype],
+    (sum, plane) => sum + Math.ceil(columns / plane.span) * STORED_BYTES[plane.tensor.dtype],
     0,
   );
 }
@@ -68,9 +69,9 @@ function partsOf(band: Transfer, staging: BufferId): Part[] {
   const { start, end } = columnsToRead(band);
   let offset = BUFFER_ALIGNMENT;
   return planesOf(band.source).map(({ tensor, span }, index) => {
-    const elements = { start: start / span, end: end / span };
+    const elements = { start: start / span, end: Math.ceil(end / span) };
     const [rows, columns] = band.source.transposed ? [elements, band.rows] : [band.rows, elements];
-    const dtype = index === 0 ? deviceType(tensor.dtype) : "u8";
+    const dtype = index > 0 && band.source.compression === "fp4" ? "u8" : deviceType(tensor.dtype);
     const staged = denseTensor(staging, dtype, lengthOf(rows), lengthOf(columns), offset);
     offset += roundUp(tensorBytes(staged), BUFFER_ALIGNMENT);
     return { tensor, rows, columns, staged };
@@ -79,7 +80,7 @@ function partsOf(band: Transfer, staging: BufferId): Part[] {
 
 function pack(device: NativeDevice, band: Transfer, parts: readonly Part[]): void {
   const [source, companion] = parts.map((part) => part.staged);
-  const faults = band.target.matrix.dtype === "sparseF8" ? denseTensor(source.buffer, "i32", 1, 1) : undefined;
+  const faults = band.target.matrix.dtype in DTYPE_BYTES ? undefined : denseTensor(source.buffer, "i32", 1, 1);
   const op: PackOp = {
     op: "pack",
     source,
@@ -97,7 +98,8 @@ function pack(device: NativeDevice, band: Transfer, parts: readonly Part[]): voi
   if (!faults) return;
   const word = new Int32Array(1);
   device.download(faults.buffer, faults.offset, word);
-  if (word[0] !== 0) throw notTwoOfFour(band.source.weight.name);
+  if (word[0] === 0) return;
+  throw band.source.compression === "sparseF8" ? notTwoOfFour(parts[0].tensor.name) : badScale(parts[1].tensor.name);
 }
 
 /** Moves weights from the checkpoint to the device a band at a time, so that host memory does not grow with the model. */

@@ -9,8 +9,9 @@ afterAll(() => device.close());
 const bed = new Testbed(device);
 
 const [fp4, sparse, dense] = (["fp4", "sparseF8", "f8"] as const).map((dtype) => bed.emptyMatrix(dtype, 16, 256));
-const packFp4 = wholePack(bed.reserve("u8", 16, 128), fp4, bed.reserve("u8", 16, 16));
-const packSparse = { ...wholePack(bed.reserve("f8", 16, 256), sparse), faults: bed.reserve("i32", 1, 1) };
+const faults = bed.reserve("i32", 1, 1);
+const packFp4 = { ...wholePack(bed.reserve("u8", 16, 128), fp4, bed.reserve("u8", 16, 16)), faults };
+const packSparse = { ...wholePack(bed.reserve("f8", 16, 256), sparse), faults };
 const vectors = { granularity: "vector", values: bed.reserve("f32", 1, 32) } as const;
 const linear = {
   ...({ op: "linear", extent: "tokens", gated: false, gain: 1 } as const),
@@ -33,12 +34,12 @@ test("the ops that the cases below spoil are valid", () => {
 });
 
 test.each<[string, object]>([
-  ["fp4 needs a companion", { ...packFp4, companion: undefined }],
+  ["group scales need a companion", { ...packFp4, companion: undefined }],
   ["companion is 16 x 8, expected 16 x 16", { ...packFp4, companion: bed.reserve("u8", 16, 8) }],
   ["groups must stay whole", { ...packFp4, column: 8, columnCount: 16 }],
   ["multiples of 8 columns", { ...packSparse, columnCount: 12 }],
   ["cannot be transposed", { ...packSparse, transposed: true }],
-  ["faults go with sparseF8", { ...packSparse, faults: undefined }],
+  ["faults go with compressed types", { ...packSparse, faults: undefined }],
   ["source cannot be bf16", { ...packSparse, source: bed.reserve("bf16", 16, 256) }],
   [
     "only a compressed type has a companion",

@@ -3,7 +3,7 @@ import { loadAddon } from "../../src/program/addon.js";
 import { testServedModels } from "../model/served.js";
 
 describe.skipIf(loadAddon().probeCuda().cards.length === 0)("low-bit formats on CUDA", () => {
-  const formats = ["vector", "ue8m0", "fbgemm", "sparseStatic", "sparseDense", "nvfp4", "mxfp4"] as const;
+  const formats = ["vector", "block64", "ue8m0", "fbgemm", "sparseStatic", "sparseDense", "nvfp4", "mxfp4"] as const;
   describe.concurrent("one rank", () =>
     testServedModels("cuda", 1, [
       ...formats.map((format) => ({ architecture: "llama" as const, format })),
@@ -16,6 +16,10 @@ describe.skipIf(loadAddon().probeCuda().cards.length === 0)("low-bit formats on 
     testServedModels(
       "cuda",
       2,
-      (["group", "sparse", "compressedNvfp4"] as const).map((format) => ({ architecture: "llama", format, config })),
+      (["group", "group32", "sparse", "compressedNvfp4"] as const).map((format) => ({
+        architecture: "llama",
+        format,
+        config,
+      })),
     ));
 });

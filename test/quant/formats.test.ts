@@ -81,7 +81,12 @@ const WEIGHT_BITS = {
   nvfp4: 4.5,
   compressedNvfp4: 4.5,
   mxfp4: 4.5,
-  group32: 16,
+  group32: 9,
+  group96: 9,
+  block64: 9,
+  sparseBlock: 8.25,
+  sparseBlock64: 9,
+  group16: 16,
   sparseBf16: 16,
 } satisfies Partial<Record<TestFormat, number>>;
 
@@ -187,6 +192,8 @@ describe("a faulty checkpoint is refused by name", () => {
       `${UP}.weight_global_scale is 0`,
       change("weight_global_scale", ({ values }) => values.fill(0)),
     ],
+    ["nvfp4", `${UP}.weight_scale holds NaN`, change("weight_scale", ({ values }) => values.fill(-1, 7, 8))],
+    ["block64", `${UP}.weight_scale holds NaN`, change("weight_scale", ({ values }) => values.fill(Infinity, 7, 8))],
     ["mxfp4", `${UP}.weight_scale holds NaN`, change("weight_scale", ({ values }) => values.fill(255, 7, 8))],
     [
       "vector",
@@ -212,7 +219,7 @@ test("vLLM's names for a format need a checkpoint that is quantised", async () =
   await expect(read("bf16")).rejects.toThrow("--quantization modelopt_fp4 needs a quantised checkpoint");
 });
 
-test.each(["group", "sparse", "sparseDense", "nvfp4", "compressedNvfp4", "mxfp4"] as const)(
+test.each(["group", "block64", "sparse", "sparseDense", "nvfp4", "compressedNvfp4", "mxfp4"] as const)(
   "dummy weights in %s stay sane through 20 layers, and agree across rank counts",
   async (format) => {
     const shape = {

@@ -210,6 +210,12 @@ const compressedStatic = perTensor(
 );
 const perGroup = (group_size: number) =>
   perBlock(compressedTensors({ strategy: "group", group_size }, null), "weight_scale", "BF16", [1, group_size]);
+const block64 = perBlock(
+  compressedTensors({ strategy: "block", block_structure: [64, 64] }, null),
+  "weight_scale",
+  "F32",
+  [64, 64],
+);
 const DYNAMIC = { quant_method: "fp8", activation_scheme: "dynamic" };
 const STATIC = { quant_method: "fp8", activation_scheme: "static" };
 const BLOCK = { ...DYNAMIC, fmt: "e4m3", weight_block_size: [128, 128] };
@@ -236,7 +242,12 @@ export const TEST_FORMATS = {
   modelOpt: perTensor({ quant_method: "modelopt", quant_algo: "FP8" }, "weight_scale", "input_scale"),
   vector,
   group: perGroup(128),
+  group16: perGroup(16),
   group32: perGroup(32),
+  group96: perGroup(96),
+  block64,
+  sparseBlock: sparse(perGroup(128), "sparse-24-bitmask"),
+  sparseBlock64: sparse(block64, "sparse-24-bitmask"),
   sparse: sparse(channel, "sparse-24-bitmask"),
   sparseStatic: sparse(compressedStatic, "sparse-24-bitmask"),
   sparseDense: sparse(channel, "dense"),

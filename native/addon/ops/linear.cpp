@@ -27,20 +27,18 @@ void checkQuantization(const LinearOp& op, const DeviceTraits& traits) {
 }
 
 void checkCompressedSource(const PackOp& op) {
-  const bool sparse = op.matrix.dtype == sparseF8;
-  checkType(op.source.dtype, "source", {sparse ? f8 : u8});
+  const DType type = op.matrix.dtype;
+  checkType(op.source.dtype, "source", {type == fp4 ? u8 : f8});
+  checkType(op.faults.dtype, "faults", {i32});
   require(!op.transposed, "the source of a compressed type cannot be transposed");
   require((op.sourceColumn | op.columnCount | op.column) % kRowGroup == 0,
           "a compressed type is packed in multiples of 8 columns");
-  if (sparse) {
-    checkType(op.faults.dtype, "faults", {i32});
-  } else {
-    require(static_cast<bool>(op.companion), "fp4 needs a companion");
-    require((op.sourceColumn - op.column) % kFp4GroupColumns == 0, "fp4's groups must stay whole");
-  }
-  if (!op.companion) return;
-  checkType(op.companion.dtype, "companion", {u8});
-  checkShape(op.companion, "companion", op.source.rows, ceilDivide(op.sourceColumns(), sparse ? 8 : kFp4GroupColumns));
+  if (type == sparseF8 && !op.companion) return;
+  require(static_cast<bool>(op.companion), "group scales need a companion");
+  const int span = type == sparseF8 ? 8 : type == fp4 ? kFp4GroupColumns : kF8GroupColumns;
+  require((op.sourceColumn - op.column) % span == 0, "groups must stay whole");
+  checkType(op.companion.dtype, "companion", {type == groupedF8 ? f32 : u8});
+  checkShape(op.companion, "companion", op.source.rows, ceilDivide(op.sourceColumns(), span));
 }
 
 }  // namespace
@@ -82,7 +80,8 @@ PackOp read(Tag<PackOp>, const Fields& op, Views& views) {
 }
 
 void check(const PackOp& op, const Target&) {
-  require(static_cast<bool>(op.faults) == (op.matrix.dtype == sparseF8), "faults go with sparseF8, and nothing else");
+  require(static_cast<bool>(op.faults) == isCompressed(op.matrix.dtype),
+          "faults go with compressed types, and no others");
   if (isCompressed(op.matrix.dtype)) {
     checkCompressedSource(op);
   } else {

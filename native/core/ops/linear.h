@@ -37,7 +37,6 @@ struct InputQuantization {
 struct SparseQuad {
   uint8_t codes[2];
   uint8_t places[2];
-  bool valid;
 };
 
 struct PackOp {
@@ -55,7 +54,9 @@ struct PackOp {
   Tensor scales;
 
   OCTAVO_SHARED int sourceRows() const { return transposed ? source.columns : source.rows; }
-  OCTAVO_SHARED int sourceColumns() const { return transposed ? source.rows : source.columns * (companion ? 2 : 1); }
+  OCTAVO_SHARED int sourceColumns() const {
+    return transposed ? source.rows : source.columns * (companion && matrix.dtype != DType::groupedF8 ? 2 : 1);
+  }
   OCTAVO_SHARED size_t sourceIndex(size_t r, size_t c) const {
     return transposed ? c * source.stride + r : r * source.stride + c;
   }
@@ -66,7 +67,17 @@ struct PackOp {
     const uint8_t* bytes = source.row<uint8_t>(r) + c / 2;
     return bytes[0] | bytes[1] << 8 | bytes[2] << 16 | uint32_t{bytes[3]} << 24;
   }
-  OCTAVO_SHARED uint8_t fp4Scale(int r, int c) const { return companion.row<uint8_t>(r)[c / kFp4GroupColumns] & 0x7f; }
+  OCTAVO_SHARED uint8_t fp4Scale(int r, int c) const {
+    const uint8_t code = companion.row<uint8_t>(r)[c / kFp4GroupColumns];
+    if (code >= 0x7f && code != 0x80) reportFault();
+    return code & 0x7f;
+  }
+
+  OCTAVO_SHARED float groupScale(int r, int c) const {
+    const float scale = companion.row<float>(r)[c / kF8GroupColumns];
+    if (!(fabsf(scale) < INFINITY)) reportFault();
+    return scale;
+  }
 
   // The 4 columns from c on. Where a dense source has fewer than two non-zeros, zeros fill up.
   OCTAVO_SHARED SparseQuad sparseQuad(int r, int c) const {
@@ -78,8 +89,17 @@ struct PackOp {
     const int below = mask & ((1 << second) - 1);
     const uint8_t first = below & 4 ? 2 : below & 2 ? 1 : 0;
     const int count = (mask & 1) + (mask >> 1 & 1) + (mask >> 2 & 1) + (mask >> 3);
-    if (companion) return {{codes[0], codes[1]}, {first, second}, count == 2};
-    return {{codes[first], codes[second]}, {first, second}, count <= 2};
+    if (companion ? count != 2 : count > 2) reportFault();
+    return {{codes[companion ? 0 : first], codes[companion ? 1 : second]}, {first, second}};
+  }
+
+  // Any number of threads may call it at once.
+  OCTAVO_SHARED void reportFault() const {
+#ifdef __CUDA_ARCH__
+    *faults.row<int32_t>(0) = 1;
+#else
+    __atomic_store_n(faults.row<int32_t>(0), 1, __ATOMIC_RELAXED);
+#endif
   }
 };
 

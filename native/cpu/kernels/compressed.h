@@ -1,7 +1,7 @@
 // Weights of fewer than 8 bits. Where other types have steps, a panel of these has chunks: one vector that says how to
 // read the rest, then vectors of codes. Each lane of a vector holds 32 bits of its own row.
 //
-// `pack` takes 8 columns of one lane, and says whether they were valid. A chunk is read in runs of columns, and
+// `pack` takes 8 columns of one lane. A chunk is read in runs of columns, and
 // `run(i).column(j)` gives values divided by kF8Gain. They are exact, and fit bf16.
 #pragma once
 
@@ -19,10 +19,9 @@ struct Fp4Chunk {
   F8 scales[kStepDepth * kLanes];
   Words codes[kColumns / kNibblesInWord];
 
-  bool pack(int lane, int column, const PackOp& op, int sourceRow, int sourceColumn) {
+  void pack(int lane, int column, const PackOp& op, int sourceRow, int sourceColumn) {
     scales[f8IndexInStep(lane, column / kFp4GroupColumns)] = F8{op.fp4Scale(sourceRow, sourceColumn)};
     codes[column / kNibblesInWord][lane] = op.fp4Codes(sourceRow, sourceColumn);
-    return true;
   }
 
   struct Run {
@@ -47,8 +46,7 @@ struct SparseChunk {
   Words kept;
   F8 codes[kColumns / 8][kStepDepth * kLanes];
 
-  bool pack(int lane, int column, const PackOp& op, int sourceRow, int sourceColumn) {
-    bool valid = true;
+  void pack(int lane, int column, const PackOp& op, int sourceRow, int sourceColumn) {
     uint32_t bits = 0;
     for (int half = 0; half < 2; ++half) {
       const SparseQuad quad = op.sparseQuad(sourceRow, sourceColumn + 4 * half);
@@ -56,10 +54,8 @@ struct SparseChunk {
         codes[column / 8][f8IndexInStep(lane, 2 * half + i)] = F8{quad.codes[i]};
         bits |= 1 << (4 * half + quad.places[i]);
       }
-      valid &= quad.valid;
     }
     kept[lane] = (kept[lane] & ~(0xffu << column)) | bits << column;
-    return valid;
   }
 
   struct Run {
@@ -88,7 +84,9 @@ struct SparseChunk {
 template <typename T>
 concept Chunked = requires { T::kColumns; };
 
-// Calls `body` with a value of the chunk that a compressed type has.
+constexpr bool isChunked(DType dtype) { return dtype == DType::fp4 || dtype == DType::sparseF8; }
+
+// Calls `body` with a value of the chunk that such a type has.
 template <typename Body>
 auto withChunk(DType dtype, Body body) {
   return dtype == DType::fp4 ? body(Fp4Chunk{}) : body(SparseChunk{});

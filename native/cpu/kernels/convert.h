@@ -19,7 +19,7 @@ constexpr DType kDTypeOf = std::is_same_v<T, Bf16>  ? DType::bf16
 template <typename Body>
 [[gnu::always_inline]] inline auto withType(DType dtype, Body body) {
   if (dtype == DType::bf16) return body(Bf16{});
-  if (dtype == DType::f8) return body(F8{});
+  if (dtype == DType::f8 || dtype == DType::groupedF8) return body(F8{});
   if (dtype == DType::f16) return body(F16{});
   return body(float{});
 }

@@ -42,15 +42,25 @@ constexpr size_t stripLength(int columns) {
   return static_cast<size_t>(columns) * kStripRows;
 }
 
+// A strip of groupedF8 is one of f8, followed by its rows' scales for one group after another.
+inline size_t stripBytes(DType dtype, int columns) {
+  const auto bytes = [=]<typename T>(T) { return stripLength<T>(columns) * sizeof(T); };
+  const size_t groups = dtype == DType::groupedF8 ? ceilDivide(columns, kF8GroupColumns) : 0;
+  return isChunked(dtype) ? withChunk(dtype, bytes) : withType(dtype, bytes) + groups * kStripRows * sizeof(float);
+}
+
 inline size_t matrixBytes(DType dtype, int rows, int columns) {
-  const auto stripBytes = [=]<typename T>(T) { return stripLength<T>(columns) * sizeof(T); };
-  return ceilDivide(rows, kStripRows) *
-         (isCompressed(dtype) ? withChunk(dtype, stripBytes) : withType(dtype, stripBytes));
+  return ceilDivide(rows, kStripRows) * stripBytes(dtype, columns);
 }
 
 template <typename T>
 T* stripOf(const Matrix& matrix, int strip) {
-  return static_cast<T*>(matrix.data) + strip * stripLength<T>(matrix.columns);
+  return reinterpret_cast<T*>(static_cast<char*>(matrix.data) + strip * stripBytes(matrix.dtype, matrix.columns));
+}
+
+inline float* groupScalesOf(const Matrix& matrix, int strip, int column) {
+  F8* const end = stripOf<F8>(matrix, strip) + stripLength<F8>(matrix.columns);
+  return reinterpret_cast<float*>(end) + column / kF8GroupColumns * kStripRows;
 }
 
 template <typename T, typename Visit>

@@ -233,12 +233,18 @@ class Linear {
   void runTask(const Tensor& input, int strip, int firstRow, int rows, Scratch& scratch) const {
     const bool gridScales =
         op_.scales.granularity == WeightScales::block || op_.scales.granularity == WeightScales::vector;
-    const int spanColumns = gridScales ? kScaleColumns : kSpanColumns;
+    const bool grouped = op_.weight.dtype == DType::groupedF8;
+    const int spanColumns = grouped ? kF8GroupColumns : gridScales ? kScaleColumns : kSpanColumns;
+    const float* groupScales = grouped ? groupScalesOf(op_.weight, strip, 0) : nullptr;
     const Stored* weights = stripOf<Stored>(op_.weight, strip);
-    Floats scales[kStripPanels];
+    Floats scales[kStripPanels], bothScales[kStripPanels];
     if (rows <= kFewRows) prefetchEpilogue(op_, strip, firstRow, rows);
     for (int column = 0; column < op_.weight.columns; column += spanColumns) {
       if (gridScales || column == 0) loadScales(op_, strip, column, kDecodeGain<Stored>, scales);
+      for (int panel = 0; grouped && panel < kStripPanels; ++panel, groupScales += kLanes) {
+        bothScales[panel] = scales[panel] * load(groupScales);
+        __builtin_prefetch(groupScales + 4 * kStripRows);
+      }
       const int depth = std::min(spanColumns, op_.weight.columns - column);
       const Stored* span = weights + stripLength<Stored>(column);
       const Product product{.pieceDepth = depth,
@@ -247,11 +253,11 @@ class Linear {
                             .input = input.row<Input>(firstRow) + column,
                             .inputStride = static_cast<size_t>(input.stride),
                             .rows = rows,
-                            .scales = scales,
+                            .scales = grouped ? bothScales : scales,
                             .sums = scratch.sums,
                             .sumStride = kStripRows,
                             .adds = column > 0,
-                            .ahead = span + stripLength<Stored>(spanColumns),
+                            .ahead = span + stripLength<Stored>(kSpanColumns),
                             .aheadBytes = static_cast<int>(stripLength<Stored>(depth) * sizeof(Stored))};
       // Few rows decode their weights in registers. More rows share one decoding.
       if (multiplyInPlace(product, span)) continue;
@@ -272,7 +278,7 @@ Kernel compile(const LinearOp& op, Workspace& workspace) {
   const auto kernelOf = [&]<typename Math, typename Stored>(Math, Stored) {
     return Kernel(Linear<Math, Stored>(op, workspace));
   };
-  if (!isCompressed(op.weight.dtype)) return withMath(op.input.dtype, op.weight.dtype, kernelOf);
+  if (!isChunked(op.weight.dtype)) return withMath(op.input.dtype, op.weight.dtype, kernelOf);
   return withChunk(op.weight.dtype, [&](auto chunk) {
 #ifdef OCTAVO_PAIR_MATH
     if (op.input.dtype == DType::bf16) return kernelOf(PairMath{}, chunk);

@@ -1,5 +1,3 @@
-#include <atomic>
-
 #include "core/ops/linear.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/layout.h"
@@ -21,12 +19,20 @@ const void* contiguousRow(const PackOp& op, int row, void* scratch) {
   return scratch;
 }
 
+void packGroupScales(const PackOp& op, int row) {
+  const int target = op.matrixRow(row);
+  float* scale = groupScalesOf(op.matrix, target / kStripRows, op.column) + target % kStripRows;
+  for (int i = -(op.column % kF8GroupColumns); i < op.columnCount; i += kF8GroupColumns, scale += kStripRows) {
+    *scale = op.groupScale(row, op.sourceColumn + i);
+  }
+}
+
 template <typename Stored>
 void packRow(const PackOp& op, int row, char* scratch) {
   void* elements = scratch + rowBytes(op);
   const void* source = contiguousRow(op, row, elements);
   const Stored* packed = static_cast<const Stored*>(elements);
-  if (op.source.dtype == op.matrix.dtype) {
+  if (op.source.dtype == kDTypeOf<Stored>) {
     packed = static_cast<const Stored*>(source) + op.sourceColumn;
   } else {
     auto* values = reinterpret_cast<float*>(scratch);
@@ -39,26 +45,25 @@ void packRow(const PackOp& op, int row, char* scratch) {
   }
   forEachInRow<Stored>(op.matrix, op.matrixRow(row), op.column, op.column + op.columnCount,
                        [packed, first = op.column](size_t column, Stored& target) { target = packed[column - first]; });
+  if (op.matrix.dtype == DType::groupedF8) packGroupScales(op, row);
 }
 
 template <Chunked Chunk>
 void packCompressedRow(const PackOp& op, int row, char*) {
   const int target = op.matrixRow(row);
   Chunk* panel = stripOf<Chunk>(op.matrix, target / kStripRows) + target % kStripRows / kLanes;
-  bool valid = true;
   for (int i = 0; i < op.columnCount; i += kRowGroup) {
     const int column = op.column + i;
     Chunk& chunk = panel[column / Chunk::kColumns * kStripPanels];
-    valid &= chunk.pack(target % kLanes, column % Chunk::kColumns, op, row, op.sourceColumn + i);
+    chunk.pack(target % kLanes, column % Chunk::kColumns, op, row, op.sourceColumn + i);
   }
-  if (!valid) std::atomic_ref(*op.faults.row<int32_t>(0)).store(1, std::memory_order_relaxed);
 }
 
 }  // namespace
 
 Kernel compile(const PackOp& op, Workspace& workspace) {
   workspace.local.reserve(2 * rowBytes(op));
-  const auto pack = isCompressed(op.matrix.dtype)
+  const auto pack = isChunked(op.matrix.dtype)
                         ? withChunk(op.matrix.dtype, []<typename Chunk>(Chunk) { return &packCompressedRow<Chunk>; })
                         : withType(op.matrix.dtype, []<typename Stored>(Stored) { return &packRow<Stored>; });
   return [op, pack, &workspace](const Step&) {

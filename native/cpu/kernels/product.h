@@ -43,7 +43,7 @@ template <typename Body>
 auto withMath([[maybe_unused]] DType activations, DType stored, Body body) {
 #ifdef OCTAVO_PAIR_MATH
   if (activations == DType::bf16 && stored == DType::bf16) return body(PairMath{}, Bf16{});
-  if (activations == DType::bf16 && stored == DType::f8) return body(PairMath{}, F8{});
+  if (activations == DType::bf16 && isQuantized(stored)) return body(PairMath{}, F8{});
 #endif
   return withType(stored, [&](auto element) { return body(FloatMath{}, element); });
 }

@@ -118,6 +118,51 @@ struct WeightTile<Fp4> : QuarteredTile<kTileRowBytes> {
   }
 };
 
+// A part is a group. Its codes times their scale would not be exact in bf16, so its products are scaled instead.
+template <>
+struct WeightTile<GroupedF8> : QuarteredTile<kTileRowBytes> {
+  static constexpr bool kWidened = true;
+
+  struct Part : QuarteredTile::Part {
+    Run<float, 2> scales;
+
+    __device__ void multiplyAdd(float (&sums)[4], const Chunk& inputs) const {
+      float products[4] = {};
+      QuarteredTile::Part::multiplyAdd(products, inputs);
+#pragma unroll
+      for (int i = 0; i < 4; i++) sums[i] = fmaf(products[i], scales[i / 2], sums[i]);
+    }
+  };
+
+  Run<uint32_t, 2> codes[kParts][2];  // [part][row half]
+  Run<float, 2> scales[kParts];
+
+  __device__ static int chunkOf(int part) { return 4 * part + threadIdx.x % 4; }
+  __device__ static int placeOf(int chunk) { return chunk; }
+
+  __device__ void load(const uint8_t* tile) {
+    const int row = threadIdx.x % kWarp / 4, column = threadIdx.x % 4 * 8;
+#pragma unroll
+    for (int part = 0; part < kParts; part++) {
+      const GroupedF8::Group& group = reinterpret_cast<const GroupedF8*>(tile)->groups[part];
+      codes[part][0] = group.wordsAt<2>(row, column), codes[part][1] = group.wordsAt<2>(row + 8, column);
+      scales[part] = group.scales[row];
+    }
+  }
+
+  __device__ Part decode(int index) const {
+    Part part;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      const int half = i % 2, pair = i / 2;
+      const uint32_t word = codes[index][half][pair / 2];
+      part.pair(half, pair) = pair % 2 ? widenPair<2, 3>(word) : widenPair<0, 1>(word);
+    }
+    part.scales = scales[index];
+    return part;
+  }
+};
+
 // mma.sp wants a lane's two groups of four columns 16 apart, where wgmma.sp has them side by side. So it is told that
 // a part's even groups come first and its odd groups after, and the places and the inputs are put in that order.
 template <>
@@ -211,11 +256,12 @@ __device__ inline void addScaled(float (&sums)[4], const float (&part)[4], float
 // A kernel's template arguments for a linear's weights: calls pick.operator()<Weight, kScaledByDepth>().
 template <typename Pick>
 auto pickForWeights(DType dtype, const WeightScales& scales, Pick pick) {
-  return dtype == DType::bf16       ? pick.template operator()<bf16, false>()
-         : dtype == DType::sparseF8 ? pick.template operator()<SparseF8, false>()
-         : dtype == DType::fp4      ? pick.template operator()<Fp4, false>()
-         : scaledByDepth(scales)    ? pick.template operator()<f8, true>()
-                                    : pick.template operator()<f8, false>();
+  return dtype == DType::bf16        ? pick.template operator()<bf16, false>()
+         : dtype == DType::sparseF8  ? pick.template operator()<SparseF8, false>()
+         : dtype == DType::fp4       ? pick.template operator()<Fp4, false>()
+         : dtype == DType::groupedF8 ? pick.template operator()<GroupedF8, false>()
+         : scaledByDepth(scales)     ? pick.template operator()<f8, true>()
+                                     : pick.template operator()<f8, false>();
 }
 
 }  // namespace octavo::cuda

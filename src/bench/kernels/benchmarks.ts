@@ -113,6 +113,7 @@ const FORMATS = {
   vector: { weights: "vector", quantize: "token" },
   sparse: { weights: "sparse", quantize: "token" },
   fp4: { weights: "fp4", quantize: "token" },
+  grouped: { weights: "grouped", quantize: "token" },
   bf16: { weights: "bf16" },
 } as const;
 

@@ -4,6 +4,7 @@ import {
   type Activation,
   type DType,
   type Extent,
+  F8_GROUP_COLUMNS,
   FP4_GROUP_COLUMNS,
   type InputQuantization,
   type LinearOp,
@@ -25,8 +26,8 @@ export interface LinearCase {
   /** The weight is n × k. */
   n: number;
   k: number;
-  /** `row`, `block` and `vector` are f8 with such scales. The last two have row scales. */
-  weights: "bf16" | "f16" | "f32" | "row" | "block" | "vector" | "sparse" | "fp4";
+  /** `row`, `block` and `vector` are f8 with such scales. The last three have row scales. */
+  weights: "bf16" | "f16" | "f32" | "row" | "block" | "vector" | "sparse" | "fp4" | "grouped";
   /** By default bf16. f8 goes with static quantisation. */
   input?: "f32" | "f8";
   quantize?: InputQuantization["granularity"];
@@ -68,7 +69,7 @@ export interface LinearData {
   norm?: HostNorm;
   /** The first rows of the weight: dense if they are 2:4, and two codes a byte if they are FP4. */
   band: HostTensor;
-  /** The band's, for FP4. */
+  /** The band's, for FP4 and grouped f8. */
   groupScales?: HostTensor;
   scales?: HostTensor;
   bias?: HostTensor;
@@ -83,7 +84,11 @@ function outputColumnsOf({ n, gated }: LinearCase): number {
   return gated ? n / 2 : n;
 }
 
-const MATRIX_TYPES: Partial<Record<LinearCase["weights"], MatrixType>> = { sparse: "sparseF8", fp4: "fp4" };
+const MATRIX_TYPES: Partial<Record<LinearCase["weights"], MatrixType>> = {
+  sparse: "sparseF8",
+  fp4: "fp4",
+  grouped: "groupedF8",
+};
 
 function granularityOf({ weights }: LinearCase): WeightScales["granularity"] {
   return weights === "block" || weights === "vector" ? weights : "row";
@@ -120,6 +125,11 @@ function quantizedBand(spec: LinearCase, rows: number): Pick<LinearData, "band" 
     };
   }
   const band = randomRows("f8", rows, k, weightSeed, [F8_SPREAD]);
+  if (weights === "grouped") {
+    const groups = Math.ceil(k / F8_GROUP_COLUMNS);
+    const seedOf = (row: number): number => weightSeed(row) + 1;
+    return { band, groupScales: randomRows("f32", rows, groups, seedOf, [{ mean: 1, deviation: 0.3 }]) };
+  }
   if (weights !== "sparse") return { band };
   const prunedAt = (row: number, column: number): number =>
     band.bytes[row * k + column] * ((KEPT_COLUMNS[hash(row, column >> 2) % KEPT_COLUMNS.length] >> (column % 4)) & 1);

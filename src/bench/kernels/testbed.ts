@@ -28,7 +28,7 @@ export function wholePack(source: Tensor, matrix: Matrix, companion?: Tensor): P
     companion,
     transposed: false,
     sourceColumn: 0,
-    columnCount: source.columns * (companion ? 2 : 1),
+    columnCount: source.columns * (companion && matrix.dtype !== "groupedF8" ? 2 : 1),
     matrix,
     ...placement,
   };
@@ -86,9 +86,9 @@ export class Testbed {
 
   /** Repeats the band's rows until there are `rows` of them. Its companion is as `pack` takes it. */
   matrix(band: HostTensor, rows = band.rows, dtype: MatrixType = band.dtype, companion?: HostTensor): Matrix {
-    const matrix = this.emptyMatrix(dtype, rows, band.columns * (companion ? 2 : 1));
+    const matrix = this.emptyMatrix(dtype, rows, band.columns * (dtype === "fp4" ? 2 : 1));
     const [source, second] = [this.dense(band), companion && this.dense(companion)];
-    const faults = dtype === "sparseF8" ? this.reserve("i32", 1, 1) : undefined;
+    const faults = dtype in DTYPE_BYTES ? undefined : this.reserve("i32", 1, 1);
     const packs: PackOp[] = [];
     for (let row = 0; row < rows; row += band.rows) {
       const top = { rows: Math.min(band.rows, rows - row) };

@@ -19,20 +19,23 @@ export type InputQuantization =
 /**
  * Load time: copies `columnCount` columns of every source row, from `sourceColumn` on, into a matrix.
  * Source row i lands in row `row + floor(i / ROW_GROUP) * groupSpacing + i % ROW_GROUP`, from `column` on.
- * Values round to nearest even. An f8 source keeps its codes, and needs an f8 or sparseF8 matrix.
+ * Values round to nearest even. An f8 source keeps its codes, and needs an f8, groupedF8 or sparseF8 matrix.
  *
  * Into a compressed type, the source is not transposed, and the three column fields are multiples of ROW_GROUP.
  */
 export interface PackOp {
   op: "pack";
-  /** With a companion, it has one byte for two columns: u8 with the even column's FP4 code in its low half, or f8. */
+  /** For fp4, u8 with the even column's code in its low half. For sparseF8 with a companion, the codes that are kept. */
   source: Tensor;
   /**
-   * u8. For fp4, the f8 scale of each group; `column` and `sourceColumn` are then equally far into one. For sparseF8,
-   * optionally a bit for each column, lowest first, set where the source has a code.
+   * The scale of each group: u8 holding f8 for fp4, and f32 for groupedF8. `column` and `sourceColumn` are then equally
+   * far into one. For sparseF8, optionally u8 with a bit for each column, lowest first, set where the source has a code.
    */
   companion?: Tensor;
-  /** Exactly for sparseF8: i32 [1, 1]. Set to 1 if four columns have more than two non-zeros, or not two bits set. */
+  /**
+   * Exactly for compressed types: i32 [1, 1]. Set to 1 if a scale is not finite, or is negative for fp4, or if four
+   * columns of sparseF8 have more than two non-zeros, or not two bits set.
+   */
   faults?: Tensor;
   /** The source is stored [columns, rows]. Every other field speaks of it as [rows, columns]. */
   transposed: boolean;

@@ -5,12 +5,14 @@ export const DTYPE_BYTES: Readonly<Record<DType, number>> = { f32: 4, f16: 2, bf
 
 /**
  * Types that only matrices have. `sparseF8` holds two f8 codes for every four columns, and their places. `fp4` holds
- * E2M1 codes, and an f8 scale that is not negative for every FP4_GROUP_COLUMNS of them.
+ * E2M1 codes, and an f8 scale that is not negative for every FP4_GROUP_COLUMNS of them. `groupedF8` holds f8
+ * codes, and an f32 scale for every F8_GROUP_COLUMNS.
  */
-export type CompressedType = "sparseF8" | "fp4";
+export type CompressedType = "sparseF8" | "fp4" | "groupedF8";
 export type MatrixType = DType | CompressedType;
 
 export const FP4_GROUP_COLUMNS = 16;
+export const F8_GROUP_COLUMNS = 32;
 
 export type BufferId = number;
 

@@ -23,6 +23,7 @@ const FORMATS: Format[] = [
   { weights: "vector", quantize: true },
   { weights: "f32", input: "f32" },
   { weights: "block", input: "f32" },
+  { weights: "grouped" },
 ];
 
 const FEW = { experts: 6, chosen: 2, scores: "softmax", normalize: true, scale: 1 } as const;

@@ -12,6 +12,7 @@ import {
   DEVIATIONS,
   F32_SLACK,
   fp4RowOf,
+  groupedRowOf,
   largestMagnitude,
   normalized,
   quantized,
@@ -97,6 +98,7 @@ function scaleIndex({ weights }: LinearCase, n: number, block: number, blocks: n
 /** Before its row's scale. */
 export function weightRow(spec: LinearCase, { band, groupScales }: LinearData, row: number) {
   if (!groupScales) return rowOf(band, row);
+  if (spec.weights === "grouped") return groupedRowOf(band, groupScales, row);
   const exact = fp4RowOf(band, groupScales, row);
   if (!spec.quantize) return exact;
   const eighths = exact.map((value) => value / 8);

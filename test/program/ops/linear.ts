@@ -31,9 +31,12 @@ const FORMATS: Format[] = [
   { weights: "sparse", quantize: "static" },
   { weights: "sparse", quantize: "static", input: "f8" },
   { weights: "fp4", quantize: "token" },
+  { weights: "grouped" },
+  { weights: "grouped", quantize: "token" },
+  { weights: "grouped", quantize: "static", input: "f8" },
 ];
 const CPU_FORMATS: Format[] = [
-  ...(["f32", "f16", "bf16", "row", "block", "vector", "sparse", "fp4"] as const).map((weights) => ({
+  ...(["f32", "f16", "bf16", "row", "block", "vector", "sparse", "fp4", "grouped"] as const).map((weights) => ({
     weights,
     input: "f32" as const,
   })),
@@ -201,7 +204,7 @@ export function defineLinearCases(define: DefineCase) {
     }
 
     for (const [rows, format] of [1, 8, 50, 300].flatMap((rows) =>
-      [1, 5, 6, 8, 9, 13, 16].map((f) => [rows, FORMATS[f]] as const),
+      [1, 5, 6, 8, 9, 13, 16, 18].map((f) => [rows, FORMATS[f]] as const),
     )) {
       const spec: LinearCase = { rows, n: 1024, k: 1024, ...format, norm: "rms" };
       define(`waits for the op before it: ${describeCase(spec)}`, needsOf(spec), (bed, capture) => {

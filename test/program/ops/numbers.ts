@@ -48,6 +48,11 @@ export function fp4RowOf(codes: HostTensor, groupScales: HostTensor, row: number
   });
 }
 
+export function groupedRowOf(codes: HostTensor, groupScales: HostTensor, row: number) {
+  const scales = rowOf(groupScales, row);
+  return rowOf(codes, row).map((code, column) => code * scales[column >> 5]);
+}
+
 export function rounded(dtype: DType, values: ArrayLike<number>) {
   return roundTo(STORED_TYPES[dtype], new Float32Array(values));
 }

@@ -4,7 +4,7 @@ import { type Testbed, wholePack } from "../../../src/bench/kernels/testbed.js";
 import { decodeStep } from "../../../src/program/build-step.js";
 import type { DType, Matrix, PackOp } from "../../../src/program/ops.js";
 import { expectRows, readRows } from "./compare.js";
-import { fp4RowOf, largestMagnitude, rounded, rowOf } from "./numbers.js";
+import { fp4RowOf, groupedRowOf, largestMagnitude, rounded, rowOf } from "./numbers.js";
 import { type DefineCase, describeCase } from "./targets.js";
 
 type Piece = Pick<PackOp, "sourceColumn" | "columnCount" | "row" | "groupSpacing" | "column"> & {
@@ -57,7 +57,7 @@ function expectMatrix(bed: Testbed, matrix: Matrix, expected: Float32Array[]) {
   const identity = new Float32Array(COLUMNS * COLUMNS).map((_, index) => Number(index % (COLUMNS + 1) === 0));
   const input = bed.tensor(hostTensor("bf16", COLUMNS, identity));
   const ones = hostTensor("f32", 1, new Float32Array(ROWS).fill(1));
-  const scales = ["f8", "sparseF8", "fp4"].includes(matrix.dtype)
+  const scales = ["f8", ...Object.values(MATRIX_TYPES)].includes(matrix.dtype)
     ? ({ granularity: "row", values: bed.dense(ones) } as const)
     : undefined;
   const output = bed.poisoned("f32", COLUMNS, ROWS);
@@ -133,6 +133,13 @@ const COMPRESSED_SOURCES = {
     const companion = bytesOf(rows, Math.ceil(columns / 16), (index) => hash(seed, index) % 127);
     return { source, companion, valuesAt: (row) => fp4RowOf(source, companion, row) };
   },
+  grouped(rows, columns, seed) {
+    const source = randomRows("f8", rows, columns, (row) => 1000 * seed + row, SPREADS);
+    // Products with these are exact.
+    const scales = new Float32Array(rows * Math.ceil(columns / 32)).map((_, index) => (hash(seed, index) % 4096) / 64);
+    const companion = hostTensor("f32", rows, scales);
+    return { source, companion, valuesAt: (row) => groupedRowOf(source, companion, row) };
+  },
   dense(...size) {
     const { dense, valuesAt } = sparseSource(...size);
     return { source: dense, valuesAt };
@@ -143,17 +150,18 @@ const COMPRESSED_SOURCES = {
   },
 } satisfies Record<string, (rows: number, columns: number, seed: number) => CompressedSource>;
 type CompressedKind = keyof typeof COMPRESSED_SOURCES;
+const MATRIX_TYPES = { fp4: "fp4", grouped: "groupedF8", dense: "sparseF8", bitmask: "sparseF8" } as const;
 
 const COMPRESSED_LAYOUTS: Record<string, Piece[]> = {
   ...LAYOUTS,
-  "odd columns": [{ ...WHOLE, rows: 51, columns: 352, sourceColumn: 24, columnCount: 304, row: 16, column: 8 }],
+  "odd columns": [{ ...WHOLE, rows: 51, columns: 352, sourceColumn: 40, columnCount: 304, row: 16, column: 8 }],
 };
 
 /** Returns the matrix, what it should hold, and whether `pack` reported a fault. */
 function packCompressed(bed: Testbed, kind: CompressedKind, pieces: Piece[], spoil?: (made: CompressedSource) => void) {
-  const matrix = bed.emptyMatrix(kind === "fp4" ? "fp4" : "sparseF8", ROWS, COLUMNS);
+  const matrix = bed.emptyMatrix(MATRIX_TYPES[kind], ROWS, COLUMNS);
   const expected = Array.from({ length: ROWS }, () => new Float32Array(COLUMNS));
-  const faults = kind === "fp4" ? undefined : bed.dense(hostTensor("i32", 1, Float32Array.of(0)));
+  const faults = bed.dense(hostTensor("i32", 1, Float32Array.of(0)));
   const ops = pieces.map(({ rows, columns, ...piece }, index): PackOp => {
     const made: CompressedSource = COMPRESSED_SOURCES[kind](rows, columns, index);
     for (let row = 0; row < rows; row++) {
@@ -168,13 +176,16 @@ function packCompressed(bed: Testbed, kind: CompressedKind, pieces: Piece[], spo
     };
   });
   bed.run(ops);
-  return { matrix, expected, faulted: faults !== undefined && readRows(bed, faults)[0][0] === 1 };
+  return { matrix, expected, faulted: readRows(bed, faults)[0][0] === 1 };
 }
 
 const SPOILERS: [name: string, kind: CompressedKind, spoil: (made: CompressedSource) => void][] = [
   ["three values in four columns", "dense", ({ source }) => source.bytes.set([1, 0, 2, 3], 4000)],
   ["three bits of four", "bitmask", ({ companion }) => companion?.bytes.set([0x73], 999)],
   ["one bit of four", "bitmask", ({ companion }) => companion?.bytes.set([0x32], 999)],
+  ["a scale of NaN", "fp4", ({ companion }) => companion?.bytes.set([0x7f], 999)],
+  ["a negative scale", "fp4", ({ companion }) => companion?.bytes.set([0xb8], 999)],
+  ["an infinite scale", "grouped", ({ companion }) => companion?.bytes.set([0, 0, 0x80, 0x7f], 1000)],
 ];
 
 export function definePackCases(define: DefineCase) {
@@ -190,7 +201,7 @@ export function definePackCases(define: DefineCase) {
     }
     for (const kind of Object.keys(COMPRESSED_SOURCES) as CompressedKind[]) {
       for (const [layout, pieces] of Object.entries(COMPRESSED_LAYOUTS)) {
-        define(`${layout}: ${kind === "fp4" ? kind : `sparse from ${kind}`}`, { direct: true }, (bed) => {
+        define(`${layout}: ${MATRIX_TYPES[kind]} from ${kind}`, { direct: true }, (bed) => {
           const { matrix, expected, faulted } = packCompressed(bed, kind, pieces);
           expect(faulted).toBe(false);
           expectMatrix(bed, matrix, expected);
@@ -198,7 +209,7 @@ export function definePackCases(define: DefineCase) {
       }
     }
     for (const [name, kind, spoil] of SPOILERS) {
-      define(`sparse reports ${name}`, { direct: true }, (bed) => {
+      define(`${MATRIX_TYPES[kind]} reports ${name}`, { direct: true }, (bed) => {
         expect(packCompressed(bed, kind, [WHOLE], spoil).faulted).toBe(true);
       });
     }

@@ -81,6 +81,44 @@ class Accumulator {
     }
   }
 
+  // Likewise, but between groups.
+  template <typename During>
+  __device__ void addGrouped(Sums& sums, During during) {
+    using Group = GroupedF8::Group;
+    constexpr int kGroupsInBox = 2, kTiles = shape().rows() / kTileRows;
+    const int row = threadIdx.x % kWarp / 4, column = threadIdx.x % 4 * 4;
+    float2 units{1, 1};
+    int previous = 0;
+#pragma unroll 1
+    for (int depth = depths_.first; depth < depths_.end; depth++, cursor_.advance(parameters_.stages)) {
+      awaitStage();
+      const int offset = cursor_.stage * shape().stageBytes();
+      const Group* groups = reinterpret_cast<const Group*>(memory_.ring + offset) + threadIdx.x / kWarp * kGroupsInBox;
+#pragma unroll
+      for (int index = 0; index < 2 * kGroupsInBox; index++) {
+        const Group& group = groups[index / kGroupsInBox * kTiles * kGroupsInBox + index % kGroupsInBox];
+        uint32_t codes[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) codes[i] = group.wordsAt<1>(row + i % 2 * 8, column + i / 2 * kChunkBytes)[0];
+        const Run<float, 2> scales = group.scales[row];
+        const float2 next{unit(scales[0]), unit(scales[1])};
+        const float2 ratios{units.x * fastReciprocal(next.x), units.y * fastReciprocal(next.y)};
+        units = next;
+        pinWords(codes);
+        awaitProducts<0>();
+        rescale(sums, ratios);
+        beginProducts();
+        multiplyAsync(sums, codes, inputs_ + (offset + index * kF8GroupColumns), index > 0 || depth > depths_.first);
+        commitProducts();
+        if (index == 0) release(previous, depth > depths_.first);
+      }
+      previous = cursor_.stage;
+      during(depth);
+    }
+    finish(sums, previous);
+    rescale(sums, units);
+  }
+
   // With outputs in the ring, a tile's last stage is followed by one for each consumer. Returns this consumer's.
   __device__ uint8_t* borrowStage() {
 #pragma unroll
@@ -114,6 +152,17 @@ class Accumulator {
     release(lastStage);
   }
 
+  // A block of zeros may have a scale of zero, which cannot be a unit.
+  __device__ static float unit(float scale) { return fabsf(scale) < 1e-20f ? 1e-20f : scale; }
+
+  // By a factor for each of the thread's two weight rows.
+  __device__ static void rescale(Sums& sums, float2 factors) {
+    pin(sums);
+#pragma unroll
+    for (int i = 0; i < 4 * kRuns; i++) sums[i / 4][i % 4] *= i % 4 < 2 ? factors.x : factors.y;
+    pin(sums);
+  }
+
   __device__ void startDense(Sums& sums, bool accumulate) const {
     const Operand a = weights_ + cursor_.stage * shape().stageBytes();
     const Operand b = inputs_ + cursor_.stage * shape().stageBytes();
@@ -138,8 +187,6 @@ class Accumulator {
       };
       return float4{at(row, depth), at(row, depth + 1), at(row + kRowGroup, depth), at(row + kRowGroup, depth + 1)};
     };
-    // A block of zeros may have a scale of zero, which cannot be a unit.
-    const auto unit = [](float scale) { return fabsf(scale) < 1e-20f ? 1e-20f : scale; };
 
     float4 ahead = loadScales(depths_.first);
     awaitStage();
@@ -161,9 +208,7 @@ class Accumulator {
         pin(sums);
         if (op.quantize.granularity == InputQuantization::vector) rescaleTokens(sums, stage);
         release(stage);
-#pragma unroll
-        for (int i = 0; i < 4 * kRuns; i++) sums[i / 4][i % 4] *= i % 4 < 2 ? low : high;
-        pin(sums);
+        rescale(sums, {low, high});
       }
     }
   }

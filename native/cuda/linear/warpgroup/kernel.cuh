@@ -90,8 +90,12 @@ class WarpgroupGemm {
     const auto copyWeights = [&](Tile tile, int depth, int stage) {
       barriers_.full[stage].arriveExpecting(shape().weightBytes() + parameters_.tileTokens * kTileRowBytes +
                                             ratioBytes);
-      copyBox(stageAddress(stage), &parameters_.weightMap, depth * (shape().tileBytes / sizeof(uint64_t)),
-              tile.firstRow / kTileRows, barriers_.full[stage], weightPolicy);
+      constexpr int kBoxes = shape().weightBoxes(), kBoxWords = shape().tileBytes / kBoxes / sizeof(uint64_t);
+#pragma unroll
+      for (int box = 0; box < kBoxes; box++) {
+        copyBox(stageAddress(stage) + box * shape().weightBytes() / kBoxes, &parameters_.weightMap,
+                (depth * kBoxes + box) * kBoxWords, tile.firstRow / kTileRows, barriers_.full[stage], weightPolicy);
+      }
     };
     const auto copyInputs = [&](Tile tile, int depth, int stage) {
       const uint32_t target = stageAddress(stage) + shape().inputOffset();
@@ -186,7 +190,9 @@ class WarpgroupGemm {
       };
       awaitEarlierKernels();
       Sums sums;
-      if constexpr (kCompressed<Weight>) {
+      if constexpr (std::is_same_v<Weight, GroupedF8>) {
+        accumulator.addGrouped(sums, prepareWriter);
+      } else if constexpr (kCompressed<Weight>) {
         accumulator.addCompressed(sums, prepareWriter);
       } else if constexpr (kScaledByDepth) {
         accumulator.addScaledByDepth(sums, tile.weightRow(), prepareWriter);

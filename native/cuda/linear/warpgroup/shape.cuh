@@ -52,6 +52,8 @@ struct TileShape {
 
   OCTAVO_SHARED constexpr int rows() const { return groups * kWarpgroupRows; }
   OCTAVO_SHARED constexpr int weightBytes() const { return rows() / kTileRows * tileBytes; }
+  // A box is at most kTileBytes wide, so larger tiles come as all their first halves, then all their second halves.
+  OCTAVO_SHARED constexpr int weightBoxes() const { return ceilDivide(tileBytes, kTileBytes); }
   OCTAVO_SHARED constexpr int inputOffset() const { return roundUp(weightBytes(), 8 * kTileRowBytes); }
   OCTAVO_SHARED constexpr int stageBytes() const { return inputOffset() + tokens * kTileRowBytes; }
   OCTAVO_SHARED constexpr int scaleBytes() const { return tokens * sizeof(float); }

@@ -35,6 +35,7 @@ struct Choice {
 double stageTime(const LinearOp& op, TileShape shape, int sharers) {
   const double tensorCores = 1.13 * shape.groups * shape.tokens;
   if (scaledByDepth(op.scales)) return 129 + shape.tokens * (0.75 * shape.groups + 0.23);
+  if (op.weight.dtype == DType::groupedF8) return 250 + shape.tokens * (0.75 * shape.groups + 1);
   if (op.weight.dtype == DType::sparseF8)
     return std::max(shape.stageBytes() / 90.0, 90.0 + 30 * shape.groups + 60 * sharers);
   if (op.weight.dtype != DType::fp4) return tensorCores;
@@ -97,7 +98,8 @@ void launchChoice(Context& context, const LinearOp& op, InputScales scales, int 
   const CUtensorMap weightMap =
       makeTensorMap(op.weight.data, CU_TENSOR_MAP_DATA_TYPE_UINT64,
                     {streamBytes / sizeof(uint64_t), size_t(op.weight.rows / kTileRows)}, streamBytes,
-                    {shape.tileBytes / sizeof(uint64_t), size_t(shape.rows() / kTileRows)}, CU_TENSOR_MAP_SWIZZLE_NONE);
+                    {shape.tileBytes / shape.weightBoxes() / sizeof(uint64_t), size_t(shape.rows() / kTileRows)},
+                    CU_TENSOR_MAP_SWIZZLE_NONE);
   const auto mapOf = [&](const Tensor& tensor, size_t boxBytes, size_t boxTokens) -> CUtensorMap {
     if (!tensor || boxBytes == 0) return {};
     const size_t elementBytes = bytesOf(tensor.dtype);
