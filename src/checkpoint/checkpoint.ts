@@ -9,6 +9,10 @@ export type DummySpec = { shape: readonly number[] } & (
 
 const NAMES_SHOWN = 5;
 
+export function sameShape(a: readonly number[], b: readonly number[]): boolean {
+  return a.length === b.length && a.every((size, axis) => size === b[axis]);
+}
+
 export function wrongShape({ name, shape }: StoredTensor<string>, wanted: readonly (readonly number[])[]): UserError {
   const choices = wanted.map((choice) => `[${choice.join(", ")}]`).join(" or ");
   return new UserError(`Tensor ${name} has shape [${shape.join(", ")}], but config.json calls for ${choices}`);
@@ -16,7 +20,7 @@ export function wrongShape({ name, shape }: StoredTensor<string>, wanted: readon
 
 /** A model's tensors by name, with an account of which have been used. */
 export class Checkpoint {
-  private readonly used = new Set<string>();
+  private readonly used = new Set<StoredTensor<string>>();
 
   constructor(protected readonly tensors: Map<string, StoredTensor<string>>) {}
 
@@ -45,16 +49,16 @@ export class Checkpoint {
     if (!dtypes.includes(tensor.dtype as Type)) {
       throw new UserError(`Tensor ${name} has type ${tensor.dtype}, but must be one of ${dtypes.join(", ")}`);
     }
-    if (shape && String(shape) !== String(tensor.shape)) throw wrongShape(tensor, [shape]);
-    this.used.add(name);
+    if (shape && !sameShape(shape, tensor.shape)) throw wrongShape(tensor, [shape]);
+    this.used.add(tensor);
     return tensor as StoredTensor<Type>;
   }
 
   /** A tensor that nothing has read means that the model would not compute what its makers did. */
   refuseUnused(skipped: readonly RegExp[]): void {
-    const unused = [...this.tensors.keys()].filter(
-      (name) => !this.used.has(name) && !skipped.some((pattern) => pattern.test(name)),
-    );
+    const unused = this.list()
+      .filter((tensor) => !this.used.has(tensor) && !skipped.some((pattern) => pattern.test(tensor.name)))
+      .map((tensor) => tensor.name);
     if (unused.length === 0) return;
     const rest = unused.length > NAMES_SHOWN ? ` and ${unused.length - NAMES_SHOWN} more` : "";
     const names = unused.slice(0, NAMES_SHOWN).join(", ");

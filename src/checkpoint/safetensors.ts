@@ -1,12 +1,15 @@
 import { closeSync, constants, fstatSync, openSync, read, readSync } from "node:fs";
 import { promisify } from "node:util";
 import { UserError } from "../errors.js";
-import { isJsonObject } from "./json.js";
+import { isJsonObject, type JsonObject } from "./json.js";
 import { type ByteSource, elementCount, STORED_BYTES, type StoredTensor, type StoredType } from "./stored-tensor.js";
 
 /** The format's own limit. The largest real headers are a few megabytes. */
 export const MAX_HEADER_BYTES = 100_000_000;
 export const LENGTH_BYTES = 8;
+
+/** Less takes no longer to read than to hand to the thread pool. */
+const SMALLEST_THREADED_BYTES = 2 ** 17;
 
 const readAsync = promisify(read);
 
@@ -32,13 +35,16 @@ export class SafetensorsFile implements ByteSource {
     const stats = fstatSync(this.descriptor);
     if (!stats.isFile()) throw this.error("is not a regular file");
     const { header, dataStart } = this.readHeader(stats.size);
-    return Object.entries(header)
-      .filter(([name]) => name !== "__metadata__")
-      .map(([name, entry]) => this.describe(name, entry, dataStart, stats.size));
+    return Object.keys(header)
+      .filter((name) => name !== "__metadata__")
+      .map((name) => this.describe(name, header[name], dataStart, stats.size));
   }
 
   async read(position: number, scratch: Uint8Array): Promise<Uint8Array> {
-    const { bytesRead } = await readAsync(this.descriptor, scratch, 0, scratch.length, position);
+    const { bytesRead } =
+      scratch.length < SMALLEST_THREADED_BYTES
+        ? { bytesRead: 0 }
+        : await readAsync(this.descriptor, scratch, 0, scratch.length, position);
     this.readSync(position + bytesRead, scratch.subarray(bytesRead));
     return scratch;
   }
@@ -55,7 +61,7 @@ export class SafetensorsFile implements ByteSource {
     closeSync(this.descriptor);
   }
 
-  private readHeader(fileBytes: number): { header: object; dataStart: number } {
+  private readHeader(fileBytes: number): { header: JsonObject; dataStart: number } {
     const prefix = Buffer.alloc(LENGTH_BYTES);
     this.readSync(0, prefix);
     if (prefix.toString() === "version ") throw this.error("is a Git LFS pointer: run `git lfs pull` in its folder");

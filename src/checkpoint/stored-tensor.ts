@@ -83,39 +83,43 @@ function e4m3ToFloat(code: number): number {
   return (code & 127) === 127 ? Number.NaN : 256 * halfToFloat(((code & 128) << 8) | ((code & 127) << 7));
 }
 
+type Widener = (bytes: Uint8Array, values: Float32Array) => void;
+
 /** Decodes through a table of every code, made at first use. */
-function byTable(bits: 8 | 16, decode: (code: number) => number): (bytes: Uint8Array) => Float32Array {
+function byTable(bits: 8 | 16, decode: (code: number) => number): Widener {
   let cached: Float32Array | undefined;
-  return (bytes) => {
+  return (bytes, values) => {
     cached ??= new Float32Array(2 ** bits).map((_, code) => decode(code));
     const table = cached;
     const codes = bits === 8 ? bytes : new Uint16Array(bytes.buffer);
-    const values = new Float32Array(codes.length);
     for (let index = 0; index < codes.length; index++) values[index] = table[codes[index]];
-    return values;
   };
 }
 
-function widenBf16(bytes: Uint8Array): Float32Array {
+function widenBf16(bytes: Uint8Array, values: Float32Array): void {
   const codes = new Uint16Array(bytes.buffer);
-  const bits = new Uint32Array(codes.length);
-  for (let index = 0; index < codes.length; index++) bits[index] = codes[index] << 16;
-  return new Float32Array(bits.buffer);
+  const bits = new Int32Array(values.buffer, values.byteOffset, codes.length);
+  for (let index = 0, count = codes.length | 0; index < count; index++) bits[index] = codes[index] << 16;
 }
 
-const WIDENERS: Record<StoredType, (bytes: Uint8Array) => Float32Array> = {
-  F32: (bytes) => new Float32Array(bytes.buffer),
+const WIDENERS: Record<StoredType, Widener> = {
+  F32: (bytes, values) => values.set(new Float32Array(bytes.buffer)),
   F16: byTable(16, halfToFloat),
   BF16: widenBf16,
   F8_E4M3: byTable(8, e4m3ToFloat),
   F8_E8M0: byTable(8, (code) => (code === 255 ? Number.NaN : 2 ** (code - 127))),
-  U8: (bytes) => new Float32Array(bytes),
-  I64: (bytes) => Float32Array.from(new BigInt64Array(bytes.buffer), Number),
+  U8: (bytes, values) => values.set(bytes),
+  I64: (bytes, values) => values.set(Array.from(new BigInt64Array(bytes.buffer), Number)),
 };
 
 /** `bytes` must be the whole of its buffer. */
-export function widen(dtype: StoredType, bytes: Uint8Array): Float32Array {
-  return WIDENERS[dtype](bytes);
+export function widen(
+  dtype: StoredType,
+  bytes: Uint8Array,
+  values: Float32Array = new Float32Array(bytes.length / STORED_BYTES[dtype]),
+): Float32Array {
+  WIDENERS[dtype](bytes, values);
+  return values;
 }
 
 /** Reads the whole of a small tensor: a bias, a norm's weights or scales. */

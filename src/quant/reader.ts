@@ -26,6 +26,7 @@ export class ModuleReader {
   has(module: string): boolean {
     return WEIGHT_NAMES.some((name) => this.checkpoint.has(`${module}.${name}`));
   }
+
   bias(module: string, length: number): Float32Array {
     return this.vector(`${module}.bias`, length, 0);
   }

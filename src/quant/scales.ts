@@ -1,4 +1,4 @@
-import { type Checkpoint, wrongShape } from "../checkpoint/checkpoint.js";
+import { type Checkpoint, sameShape, wrongShape } from "../checkpoint/checkpoint.js";
 import { elementCount, FLOAT_TYPES, readFloats } from "../checkpoint/stored-tensor.js";
 import { UserError } from "../errors.js";
 import { SCALE_COLUMNS } from "../program/ops.js";
@@ -41,7 +41,8 @@ export function transpose<Values extends Float32Array | Uint8Array>(values: Valu
 
 /** Writers differ on axes of length 1: a scalar is [], [1] or [1, 1]. */
 function sameLongAxes(a: readonly number[], b: readonly number[]): boolean {
-  return String(a.filter((size) => size !== 1)) === String(b.filter((size) => size !== 1));
+  const long = (size: number): boolean => size !== 1;
+  return sameShape(a.filter(long), b.filter(long));
 }
 
 /** A scale that values are divided by. */
@@ -64,7 +65,7 @@ export function readWeightScales(
   const tensor = checkpoint.take(name, SCALE_TYPES);
   const shapes = tiles.map((tile) => storedShape(scaleGrid(tile, shape)));
   const flat = (index: number): boolean =>
-    tiles[index].rows === 1 && String(tensor.shape) === String(elementCount(shapes[index]));
+    tiles[index].rows === 1 && sameShape(tensor.shape, [elementCount(shapes[index])]);
   const index = shapes.findIndex((grid, at) => sameLongAxes(grid, tensor.shape) || flat(at));
   if (index < 0) throw wrongShape(tensor, shapes);
   const tile = tiles[index];

@@ -13,49 +13,66 @@ export interface Rounded {
 
 const FP4_MAX = 6;
 const SMALLEST_SCALE = 1e-12;
-const SMALLEST_FP8 = 2 ** -9;
-const SMALLEST_NORMAL_FP8 = 2 ** -6;
-/** Adding it rounds a double to a whole number, ties to even. */
-const ROUNDER = 2 ** 52;
 
 const float = new Float32Array(1);
 const floatBits = new Int32Array(float.buffer);
 
-/** Rounds to FP32 and then to the nearest E4M3, ties to even, stopping at ±448. */
-function fp8Code(value: number): number {
-  float[0] = value;
-  const sign = (floatBits[0] >>> 24) & 0x80;
-  const magnitude = Math.abs(float[0]);
-  if (magnitude < SMALLEST_NORMAL_FP8) return sign | (magnitude / SMALLEST_FP8 + ROUNDER - ROUNDER);
-  const bits = floatBits[0] & 0x7fffffff;
-  // E4M3 has 20 bits fewer than FP32 after the point, and an exponent bias that is 120 lower.
-  return sign | Math.min(((bits + 0x7ffff + ((bits >> 20) & 1)) >>> 20) - 120 * 8, 0x7e);
+/** Every tie between codes is a float whose last 19 bits are zero. Such floats, and the gaps between them, take turns. */
+const TIE_BITS = 19;
+
+/** For each tie and gap, the nearest of the ascending `magnitudes`, or the even one of two, under a bit for the sign. */
+function nearestCodes(magnitudes: ArrayLike<number>, sign: number): Uint8Array {
+  const half = 2 ** (32 - TIE_BITS);
+  const codes = new Uint8Array(2 * half);
+  for (let index = 0, code = 0; index < half; index++) {
+    floatBits[0] = index << (TIE_BITS - 1);
+    const tie = code + 1 < magnitudes.length ? (magnitudes[code] + magnitudes[code + 1]) / 2 : Number.NaN;
+    if (float[0] > tie || (float[0] === tie && code % 2 === 1)) code++;
+    codes[index] = code;
+    codes[half + index] = sign | code;
+  }
+  return codes;
 }
 
-/**
- * Every tie between FP4 values is a whole number of quarters. Entry 2q is the code of exactly q quarters, and entry
- * 2q + 1 that of anything between q and the next.
- */
-const FP4_CODES = new Uint8Array(8 * FP4_MAX + 1).map((_, eighths) => {
-  const distances = FP4_MAGNITUDES.map((value, code) => Math.abs(8 * value - eighths) + (code % 2) / 4);
-  return distances.indexOf(Math.min(...distances));
-});
+const FP8_MAGNITUDES = widen(
+  "F8_E4M3",
+  new Uint8Array(0x7f).map((_, code) => code),
+);
+const FP8_CODES = nearestCodes(FP8_MAGNITUDES, 0x80);
+const FP4_CODES = nearestCodes(FP4_MAGNITUDES, 8);
 
-function fp4Code(value: number): number {
-  const quarters = Math.min(Math.abs(value), FP4_MAX) * 4;
-  return FP4_CODES[Math.floor(quarters) + Math.ceil(quarters)] | (Number(value < 0) << 3);
+/** Rounds to FP32 first. */
+function codeOf(codes: Uint8Array, value: number): number {
+  float[0] = value;
+  const bits = floatBits[0];
+  return codes[(bits >>> TIE_BITS) + ((bits + (2 ** TIE_BITS - 1)) >>> TIE_BITS)];
+}
+
+/** Without a branch, which short runs would mispredict. */
+function larger(a: number, b: number): number {
+  const difference = (a - b) | 0;
+  return (a - (difference & (difference >> 31))) | 0;
+}
+
+/** Without their signs, floats are ordered as their bits are, with NaN above infinity. */
+function largestOfBits(bits: Int32Array, start: number, end: number): number {
+  let even = bits[end - 1] & 0x7fffffff;
+  let odd = 0;
+  for (let index = start + 1; index < end; index += 2) {
+    even = larger(even, bits[index - 1] & 0x7fffffff);
+    odd = larger(odd, bits[index] & 0x7fffffff);
+  }
+  floatBits[0] = larger(even, odd);
+  return float[0];
+}
+
+function bitsOf(values: Float32Array): Int32Array {
+  return new Int32Array(values.buffer, values.byteOffset, values.length);
 }
 
 /** NaN if any value is. */
-export function largestMagnitude(values: Float32Array, start = 0, end = values.length): number {
-  // Without their signs, floats are ordered as their bits are.
-  let largest = 0;
-  for (let index = start; index < end; index++) {
-    float[0] = values[index];
-    largest = Math.max(largest, floatBits[0] & 0x7fffffff);
-  }
-  floatBits[0] = largest;
-  return float[0];
+export function largestMagnitude(values: Float32Array): number {
+  return largestOfBits(bitsOf(values), 0, values.length);
 }
 
 export function fp8Scale(largest: number): number {
@@ -67,7 +84,10 @@ export function fp4GlobalScale(largest: number): number {
   return Math.fround(FP4_MAX / fp8Scale(largest));
 }
 
-/** The band must start on a tile's edge. `largest` is the whole tensor's, for a tile that spans it. */
+/**
+ * The band must start on a tile's edge. `largest` is the whole tensor's, for a tile that spans it. A value that is not
+ * finite gives a scale that is not.
+ */
 export function roundToFp8(values: Float32Array, columns: number, tile: Tile, largest?: number): Rounded {
   const rows = values.length / columns;
   const grid = scaleGrid(tile, { rows, columns });
@@ -81,29 +101,34 @@ export function roundToFp8(values: Float32Array, columns: number, tile: Tile, la
     }
   };
   const maxima = new Float32Array(grid.rows * grid.columns).fill(largest ?? 0);
-  eachRun((cell, start, end) => {
-    maxima[cell] = Math.max(maxima[cell], largestMagnitude(values, start, end));
-  });
+  const bits = bitsOf(values);
+  if (largest === undefined) {
+    eachRun((cell, start, end) => {
+      maxima[cell] = Math.max(maxima[cell], largestOfBits(bits, start, end));
+    });
+  }
   const scales = maxima.map(fp8Scale);
   const codes = new Uint8Array(values.length);
-  eachRun((cell, start, end) => {
-    const scale = scales[cell];
-    for (let index = start; index < end; index++) codes[index] = fp8Code(values[index] / scale);
-  });
+  eachRun((cell, start, end) => encodeFp8(values, codes, start | 0, end | 0, scales[cell]));
   return { codes, scales };
 }
 
+function encodeFp8(values: Float32Array, codes: Uint8Array, start: number, end: number, scale: number): void {
+  for (let index = start; index < end; index++) codes[index] = codeOf(FP8_CODES, values[index] / scale);
+}
+
 export function roundToNvfp4(values: Float32Array, globalScale: number): Rounded {
-  const scales = new Uint8Array(values.length / FP4_GROUP_COLUMNS).map((_, group) => {
-    const largest = largestMagnitude(values, group * FP4_GROUP_COLUMNS, (group + 1) * FP4_GROUP_COLUMNS);
-    return fp8Code(Math.max((largest / FP4_MAX) * globalScale, SMALLEST_FP8));
-  });
-  const steps = widen("F8_E4M3", scales);
+  const bits = bitsOf(values);
+  const scales = new Uint8Array(values.length / FP4_GROUP_COLUMNS);
   const codes = new Uint8Array(values.length / 2);
-  for (let group = 0, byte = 0; group < steps.length; group++) {
-    const factor = globalScale / steps[group];
-    for (const end = byte + FP4_GROUP_COLUMNS / 2; byte < end; byte++) {
-      codes[byte] = fp4Code(values[2 * byte] * factor) | (fp4Code(values[2 * byte + 1] * factor) << 4);
+  for (let group = 0; group < scales.length; group++) {
+    const start = group * FP4_GROUP_COLUMNS;
+    const end = start + FP4_GROUP_COLUMNS;
+    const ideal = (largestOfBits(bits, start, end) / FP4_MAX) * globalScale;
+    scales[group] = codeOf(FP8_CODES, ideal) || 1;
+    const factor = globalScale / FP8_MAGNITUDES[scales[group]];
+    for (let at = start; at < end; at += 2) {
+      codes[at >> 1] = codeOf(FP4_CODES, values[at] * factor) | (codeOf(FP4_CODES, values[at + 1] * factor) << 4);
     }
   }
   return { codes, scales };

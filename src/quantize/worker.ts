@@ -20,15 +20,24 @@ export interface RoundingTask extends Band {
   largest: number;
 }
 
-export function measure({ dtype, bytes }: Band): number {
-  return largestMagnitude(widen(dtype, bytes));
+/** Fresh pages for each band would take longer than widening it. */
+let scratch = new Float32Array();
+
+function valuesOf({ dtype, bytes, shape }: Band): Float32Array {
+  const count = shape.rows * shape.columns;
+  if (scratch.length < count) scratch = new Float32Array(count);
+  return widen(dtype, bytes, scratch.subarray(0, count));
 }
 
-/** Undefined if a weight is not finite. */
-export function round({ dtype, bytes, shape, target, sparse, importance, largest }: RoundingTask): Rounded | undefined {
-  const stored = widen(dtype, bytes);
-  if (!Number.isFinite(largestMagnitude(stored))) return undefined;
-  const values = shape.transposed ? transpose(stored, shape.columns) : stored;
+export function measure(band: Band): number {
+  return largestMagnitude(valuesOf(band));
+}
+
+/** Undefined if a weight is not finite. A target that needs `largest` has had that checked. */
+export function round(task: RoundingTask): Rounded | undefined {
+  const { shape, target, sparse, importance, largest } = task;
+  const values = shape.transposed ? transpose(valuesOf(task), shape.columns) : valuesOf(task);
   if (sparse) pruneTwoOfFour(values, shape.columns, importance);
-  return TARGETS[target].round(values, shape, largest);
+  const rounded = TARGETS[target].round(values, shape, largest);
+  return rounded.scales instanceof Uint8Array || rounded.scales.every(Number.isFinite) ? rounded : undefined;
 }
