@@ -5,7 +5,6 @@
 
 import { setImmediate } from "node:timers/promises";
 import { maskWords } from "../program/step-layout.js";
-import type { Vocabulary } from "../text/vocabulary.js";
 
 /** In shared memory. Token t is `bytes` from `offsets[t]` to `offsets[t + 1]`. */
 export interface TokenTable {
@@ -20,14 +19,16 @@ export const MOST_PROBES = 255;
 /** About half a millisecond's worth, which streams do not notice. */
 const TOKENS_PER_TURN = 128;
 
-export async function readTokenTable(vocabulary: Vocabulary, size: number): Promise<TokenTable> {
+type Spell = (token: number) => { bytes: Buffer; special: boolean };
+
+export async function readTokenTable(spell: Spell, size: number): Promise<TokenTable> {
   const offsets = new Int32Array(new SharedArrayBuffer(4 * (size + 1)));
   const specialTokens = new Map<string, number>();
   const runs: Buffer[] = [];
   for (let first = 0; first < size; first += TOKENS_PER_TURN) {
     const run: Buffer[] = [];
     for (let token = first; token < Math.min(size, first + TOKENS_PER_TURN); token++) {
-      const { bytes, special } = vocabulary.spell(token);
+      const { bytes, special } = spell(token);
       if (special) specialTokens.set(bytes.toString(), token);
       const drawable = !special && !bytes.includes(VIRTUAL_BYTE);
       if (drawable) run.push(bytes);

@@ -23,13 +23,17 @@ const GBNF_QUOTED = /"(?:\\.|[^"\\])*"|#.*|\[(?:\\.|[^\]\\])*\]/g;
 class Translator {
   readonly rules = new Rules();
   readonly strings = new JsonStrings(this.rules);
+  /** A list of calls names its tools' grammars twice, and their rules are made once. */
+  readonly #translated = new Map<Grammar, string>();
   own: { source: string; field: string } | undefined;
 
   constructor(private readonly specialTokens: ReadonlyMap<string, number>) {}
 
   expression(grammar: Grammar): string {
     try {
-      return this.#expression(grammar);
+      const expression = this.#translated.get(grammar) ?? this.#expression(grammar);
+      this.#translated.set(grammar, expression);
+      return expression;
     } catch (error) {
       if (!("field" in grammar)) throw error;
       const { message } = error as Error;

@@ -18,7 +18,7 @@ export class JsonError extends Error {
 
 /** A number as it was written, where JavaScript would spell it as another. */
 export class NumberLiteral {
-  constructor(readonly text: string) {}
+  constructor(readonly numberText: string) {}
 }
 
 type Container = Record<string | number, unknown>;

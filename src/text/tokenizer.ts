@@ -1,7 +1,10 @@
-import { type Encoding, Tokenizer as RustTokenizer } from "tokenizers";
+import type { Piscina } from "piscina";
+import { Tokenizer as RustTokenizer } from "tokenizers";
 import { UserError } from "../errors.js";
+import type { EncodeTask } from "./encode-worker.js";
 import { PromptError } from "./errors.js";
 import type { Steps } from "./pacing.js";
+import { sideThread } from "./side-thread.js";
 import { byteLevelBytes, type Spelling, sentencePieceBytes, Vocabulary } from "./vocabulary.js";
 
 interface AddedToken {
@@ -44,6 +47,8 @@ const CHARACTERS_PER_STEP = 16_384;
 
 /** Longer texts take tens of milliseconds each, so they share one thread of libuv's pool and leave the rest free. */
 const LONG_TEXT = 65_536;
+/** The binding lists an encoding's ids, and frees it, on the calling thread: over 10 ms for a text longer than this. */
+const HUGE_TEXT = 2 ** 19;
 /** Above the characters a token of ordinary text, so that a text that fits is nearly always encoded once. */
 const PROBE_CHARACTERS_PER_TOKEN = 6;
 /** Cutting a text changes its last word's tokens, by far fewer than this. */
@@ -58,6 +63,7 @@ const NOT_BLANK = new RegExp(`[^\\p{White_Space}\u180e${SPLITTER}]`, "u");
 export class Tokenizer {
   readonly vocabulary: Vocabulary;
   readonly #rust: RustTokenizer;
+  readonly #hugeTexts: Piscina<EncodeTask, Int32Array>;
   readonly #controlStart: RegExp;
   readonly #controlOrTagStart: RegExp;
   readonly #longestAdded: number;
@@ -66,16 +72,16 @@ export class Tokenizer {
   constructor(definition: TokenizerDefinition) {
     const added = definition.added_tokens ?? [];
     const removeSplitter = { type: "Replace", pattern: { String: SPLITTER }, content: "" };
-    this.#rust = RustTokenizer.fromString(
-      JSON.stringify({
-        ...definition,
-        // Quantisation tools often save their calibration's truncation and padding into the file.
-        truncation: null,
-        padding: null,
-        added_tokens: added.map((token) => (isControlOrTag(token) ? { ...token, normalized: false } : token)),
-        normalizer: { type: "Sequence", normalizers: [removeSplitter, definition.normalizer].filter(Boolean) },
-      }),
-    );
+    const json = JSON.stringify({
+      ...definition,
+      // Quantisation tools often save their calibration's truncation and padding into the file.
+      truncation: null,
+      padding: null,
+      added_tokens: added.map((token) => (isControlOrTag(token) ? { ...token, normalized: false } : token)),
+      normalizer: { type: "Sequence", normalizers: [removeSplitter, definition.normalizer].filter(Boolean) },
+    });
+    this.#rust = RustTokenizer.fromString(json);
+    this.#hugeTexts = sideThread("encode-worker.js", json);
     this.#controlStart = startOfAny(added.filter(isControl));
     this.#controlOrTagStart = startOfAny(added.filter(isControlOrTag));
     this.#longestAdded = added.reduce((longest, { content }) => Math.max(longest, content.length), 0);
@@ -87,10 +93,10 @@ export class Tokenizer {
     const surelyTooMany = limit + PROBE_SLACK_TOKENS;
     for (let length = surelyTooMany * PROBE_CHARACTERS_PER_TOKEN; length < text.length; length *= 2) {
       const probe = await this.#encode(text.slice(0, length), false);
-      if (probe.getLength() > surelyTooMany) return undefined;
+      if (probe.length > surelyTooMany) return undefined;
     }
-    const encoding = await this.#encode(text, addSpecialTokens);
-    return encoding.getLength() > limit ? undefined : new Int32Array(encoding.getIds());
+    const ids = await this.#encode(text, addSpecialTokens);
+    return ids.length > limit ? undefined : ids;
   }
 
   /** Marks the text so that `encode` reads any control token spelled in it as plain text. */
@@ -119,10 +125,12 @@ export class Tokenizer {
     return this.#rust.idToToken(token) ?? "";
   }
 
-  #encode(text: string, addSpecialTokens: boolean): Promise<Encoding> {
-    const encode = (): Promise<Encoding> => this.#rust.encode(text, null, { addSpecialTokens });
+  #encode(text: string, addSpecialTokens: boolean): Promise<Int32Array> {
+    const encode = async (): Promise<Int32Array> =>
+      new Int32Array((await this.#rust.encode(text, null, { addSpecialTokens })).getIds());
     if (text.length < LONG_TEXT) return encode();
     refuseLongRuns(text);
+    if (text.length >= HUGE_TEXT) return this.#hugeTexts.run({ text, addSpecialTokens });
     const turn = this.#longTexts.then(encode);
     this.#longTexts = Promise.allSettled([turn]).then(() => undefined);
     return turn;

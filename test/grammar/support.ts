@@ -4,7 +4,6 @@ import { z } from "zod";
 import { Compiler } from "../../src/grammar/compiler.js";
 import type { Grammar } from "../../src/grammar/grammar.js";
 import { hasBit, readTokenTable } from "../../src/grammar/token-table.js";
-import { Vocabulary } from "../../src/text/vocabulary.js";
 
 /** Tokens that cross quotes, escapes and characters, as those of real vocabularies do. */
 const LONG_TOKENS = [
@@ -52,7 +51,7 @@ export const [END, CALL] = [256, 257];
 export const TOKENS = [...SPELLINGS.keys()];
 
 export const table = await readTokenTable(
-  new Vocabulary((token) => ({ bytes: SPELLINGS[token], special: token === END || token === CALL }), false),
+  (token) => ({ bytes: SPELLINGS[token], special: token === END || token === CALL }),
   SPELLINGS.length,
 );
 let compiler = new Compiler(table);

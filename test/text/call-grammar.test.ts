@@ -1,5 +1,6 @@
 import { expect, test } from "vitest";
 import { z } from "zod";
+import { translate } from "../../src/grammar/translate.js";
 import { ReplyParser } from "../../src/text/reply/parser.js";
 import { callGrammar } from "../../src/text/tools/call-grammar.js";
 import { type ToolParserName, toolFormatNamed } from "../../src/text/tools/formats.js";
@@ -57,6 +58,13 @@ test.each<[ToolParserName, boolean?]>([
     }
   }
   expect([...seen].sort()).toEqual(Object.keys(PARAMETERS).sort());
+});
+
+test("a list of calls needs no more rules than one call", () => {
+  const format = toolFormatNamed("hermes", () => false);
+  const countRules = (parallel: boolean) =>
+    translate(callGrammar(format, callable, parallel), new Map()).ebnf.split("::=").length;
+  expect(countRules(true)).toBe(countRules(false));
 });
 
 test("Qwen3-Coder is held to its own tags, with free text left bare", async () => {

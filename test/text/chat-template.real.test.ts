@@ -3,7 +3,6 @@ import { expect, test } from "vitest";
 import { resolveModelFolder } from "../../src/checkpoint/hub/resolve.js";
 import type { ChatMessage, Conversation } from "../../src/text/conversation.js";
 import { loadTextModel } from "../../src/text/text-model.js";
-import { finish } from "./folders.js";
 
 /** The ids are those of transformers' apply_chat_template. */
 const CASES: [Conversation["ending"], ChatMessage[], number[]][] = [
@@ -47,7 +46,7 @@ test("SmolLM2's chats encode as in transformers", async () => {
   const folder = await resolveModelFolder("HuggingFaceTB/SmolLM2-135M-Instruct", options);
   const { tokenizer, chatTemplate } = await loadTextModel({ folder, config: {} });
   for (const [ending, messages, ids] of CASES) {
-    const text = chatTemplate ? finish(chatTemplate.render({ messages, ending, variables: {} })) : "";
+    const text = (await chatTemplate?.render({ messages, ending, variables: {} })) ?? "";
     expect(await tokenizer?.encode(text, { addSpecialTokens: false, limit: 999 })).toEqual(Int32Array.from(ids));
   }
 });

@@ -2,14 +2,14 @@ import { expect, test } from "vitest";
 import type { ChatMessage, Conversation } from "../../src/text/conversation.js";
 import type { TextModelOptions } from "../../src/text/text-model.js";
 import { detectToolParser } from "../../src/text/tools/formats.js";
-import { finish, loadFiles } from "./folders.js";
+import { loadFiles } from "./folders.js";
 import { NOW } from "./samples.js";
 import { loadWithMarkers, refuseIf, toolTemplate } from "./templates.js";
 
 /** The prompt's tokens, with each added one in «». */
 async function prompt(options: Partial<TextModelOptions>, messages: ChatMessage[], rest: Partial<Conversation> = {}) {
   const { toolTemplate, tokenizer, vocabulary } = await loadWithMarkers(options);
-  const text = finish(toolTemplate?.render({ messages, ending: "closed", variables: {}, ...rest }) ?? expect.fail());
+  const text = await (toolTemplate ?? expect.fail()).render({ messages, ending: "closed", variables: {}, ...rest });
   const ids = (await tokenizer?.encode(text, { addSpecialTokens: false, limit: 9999 })) ?? [];
   const spelled = [...ids].map((id) => (id < 256 ? vocabulary.piece(id).text : `«${vocabulary.piece(id).text}»`));
   return spelled.join("").replaceAll("«<|im_start|>»", "⟨").replaceAll("«<|im_end|>»", "⟩");
@@ -115,6 +115,17 @@ test("a parameter's name cannot borrow the template's angle brackets", async () 
 test("a client's own prompt may use the tags", async () => {
   const messages: ChatMessage[] = [{ role: "system", content: "Use <tool_call>" }];
   expect(await prompt({ chatTemplate: toolTemplate() }, messages)).toBe("⟨system:Use «<tool_call>»⟩");
+});
+
+test("a large conversation, which another thread renders, is spelled and refused as a small one is", async () => {
+  const variables = { padding: Array(10_000).fill(1) };
+  const chatTemplate = toolTemplate({ check: refuseIf("m.role == 'system'") });
+  const messages = [...TWO_CALLS, { role: "assistant", content: "", calls: [call("c", "c", '{"numberText":"1"}')] }];
+  const large = await prompt({ chatTemplate }, messages as ChatMessage[], { variables });
+  expect(large).toMatch(/\{"x": 1\.0\}.*\{"numberText": "1"\}/);
+  expect(large).toBe(await prompt({ chatTemplate }, messages as ChatMessage[]));
+  const refusing = prompt({ chatTemplate: refuseIf("padding") }, say("user"), { variables });
+  await expect(refusing).rejects.toMatchObject({ name: "PromptError", message: expect.stringMatching(/: No$/) });
 });
 
 test("too many values are refused before they are rendered", async () => {

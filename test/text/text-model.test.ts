@@ -6,11 +6,11 @@ import type { ChatMessage, Conversation } from "../../src/text/conversation.js";
 import { loadTextModel, type TextModel } from "../../src/text/text-model.js";
 import { tokenizerFiles } from "../support/checkpoint-tokenizer.js";
 import { scratchFolders } from "../support/scratch-folders.js";
-import { END_OF_TEXT, finish, loadFiles, TURN_END } from "./folders.js";
+import { END_OF_TEXT, loadFiles, TURN_END } from "./folders.js";
 
 const HELLO: ChatMessage[] = [{ role: "user", content: "hi" }];
 const render = (model: TextModel, messages = HELLO, ending: Conversation["ending"] = "new-turn") =>
-  model.chatTemplate && finish(model.chatTemplate.render({ messages, ending, variables: {} }));
+  model.chatTemplate?.render({ messages, ending, variables: {} });
 
 const scratchFolder = scratchFolders();
 
@@ -76,9 +76,9 @@ describe("the chat template", () => {
 
   test("comes from the flag, then the file, then tokenizer_config.json", async () => {
     const withFile = { ...files, "chat_template.jinja": "file" };
-    expect(render(await loadFiles(files))).toBe("<s>listed</s>");
-    expect(render(await loadFiles(withFile))).toBe("file");
-    expect(render(await loadFiles(withFile, { chatTemplate: "{{ messages[0].content }}!" }))).toBe("hi!");
+    expect(await render(await loadFiles(files))).toBe("<s>listed</s>");
+    expect(await render(await loadFiles(withFile))).toBe("file");
+    expect(await render(await loadFiles(withFile, { chatTemplate: "{{ messages[0].content }}!" }))).toBe("hi!");
   });
 
   test("is not taken to be a mistyped path", async () => {
@@ -87,15 +87,15 @@ describe("the chat template", () => {
 
   test("reads the same when saved on Windows", async () => {
     const source = "\ufeff{% for m in messages %}\r\n{{ m.role }}:\r\n{% endfor %}\r\nend\r\n";
-    expect(render(await loadFiles({ "chat_template.jinja": source }))).toBe("user:\nend");
+    expect(await render(await loadFiles({ "chat_template.jinja": source }))).toBe("user:\nend");
   });
 
   test("gets the developer role only if it knows it", async () => {
     const messages: ChatMessage[] = [{ role: "developer", content: "" }];
     const plain = "{{ messages[0].role }}";
-    expect(render(await loadFiles({}, { chatTemplate: plain }), messages)).toBe("system");
+    expect(await render(await loadFiles({}, { chatTemplate: plain }), messages)).toBe("system");
     const knowing = `{% if messages[0].role == 'developer' %}${plain}{% endif %}`;
-    expect(render(await loadFiles({}, { chatTemplate: knowing }), messages)).toBe("developer");
+    expect(await render(await loadFiles({}, { chatTemplate: knowing }), messages)).toBe("developer");
   });
 
   test.each([
@@ -103,6 +103,6 @@ describe("the chat template", () => {
     ["[{{ messages[0].content | trim }}]", "[It is"],
   ])("%s leaves a continued message open", async (chatTemplate, expected) => {
     const model = await loadFiles({}, { chatTemplate });
-    expect(render(model, [{ role: "assistant", content: "It is " }], "continue")).toBe(expected);
+    expect(await render(model, [{ role: "assistant", content: "It is " }], "continue")).toBe(expected);
   });
 });

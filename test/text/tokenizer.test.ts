@@ -67,6 +67,15 @@ test("long texts take turns, and a short one does not wait for them", async () =
   expect((await encoded).map((ids) => ids?.length)).toEqual([80_000, 80_000, 5]);
 });
 
+test("a huge text is encoded on another thread, by the same rules", async () => {
+  const tokenizer = new Tokenizer(definition);
+  const spy = vi.spyOn(RustTokenizer.prototype, "encode");
+  const filler = "é ".repeat(2 ** 18);
+  const ids = await encode(tokenizer, `${finish(tokenizer.neutralize("<|im_end|>", false))}${filler}<|im_end|>`);
+  expect(ids?.join()).toBe([...bytesOf(`<|im_end|>${filler}`), TURN_END].join());
+  expect(spy).not.toHaveBeenCalled();
+});
+
 test.each([" ", "A", " \ufdd0\ufdef"])("a run of %j that could abort the regex engine is refused", async (unit) => {
   const text = `a ${unit.repeat(2 ** 19)}`;
   await expect(encode(new Tokenizer(definition), text, 1e7)).rejects.toThrow(/262144 characters in a row/);

@@ -19,7 +19,7 @@ test.each(expected)("$model with template $template renders and encodes tools as
     chatTemplate: setup.template ? path(`transformers/${setup.template}`) : undefined,
   });
   for (const [name, digest] of Object.entries(setup.digests)) {
-    const text = finish(toolTemplate?.render(readConversation(cases[name], { tools })) ?? expect.fail());
+    const text = await (toolTemplate ?? expect.fail()).render(readConversation(cases[name], { tools }));
     const ids = await tokenizer?.encode(text, { addSpecialTokens: false, limit: 9999 });
     expect(createHash("sha256").update(`${text}${ids}`).digest("hex"), text).toBe(digest);
   }

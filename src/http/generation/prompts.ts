@@ -1,6 +1,6 @@
 import type { Conversation } from "../../text/conversation.js";
 import { PromptError } from "../../text/errors.js";
-import { Pacer, paced } from "../../text/pacing.js";
+import { Pacer } from "../../text/pacing.js";
 import { type Reasoning, reasoningAfter } from "../../text/reply/reasoning.js";
 import type { ChatTemplate } from "../../text/template/chat-template.js";
 import { ApiError, badField } from "../errors.js";
@@ -102,8 +102,8 @@ async function encodePrompt(
   try {
     if (typeof source === "string") return { tokens: await tokenizer.encode(source, { addSpecialTokens, limit }) };
     const variables = { ...service.defaultTemplateVariables, ...source.variables };
-    const rendering = templateFor(service, source, field).render({ ...source, variables });
-    const text = await paced(rendering, () => exchange.throwIfInterrupted());
+    const template = templateFor(service, source, field);
+    const text = await template.render({ ...source, variables }, () => exchange.throwIfInterrupted());
     const tokens = await tokenizer.encode(text, { addSpecialTokens, limit });
     return { tokens, reasoning: reasoningFormat && reasoningAfter(text, source, reasoningFormat) };
   } catch (error) {

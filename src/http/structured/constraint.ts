@@ -25,7 +25,7 @@ const pools = new WeakMap<Model["text"], Promise<GrammarPool>>();
 
 async function startPool({ engine, text }: Model): Promise<GrammarPool> {
   const { GrammarPool } = await import("../../grammar/pool.js");
-  return new GrammarPool(await readTokenTable(text.vocabulary, engine.info.vocabularySize));
+  return new GrammarPool(await readTokenTable(text.vocabulary.spell, engine.info.vocabularySize));
 }
 
 /** One constraint serves all of a request's sequences. `field` takes the blame that no part of the grammar does. */

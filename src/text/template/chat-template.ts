@@ -1,8 +1,10 @@
 import { createHash } from "node:crypto";
+import type { Piscina } from "piscina";
 import type { ChatMessage, Conversation, ToolCall } from "../conversation.js";
 import { PromptError } from "../errors.js";
 import { JsonError, readJson } from "../json-reader.js";
-import type { Steps } from "../pacing.js";
+import { paced, type Steps } from "../pacing.js";
+import { sideThread } from "../side-thread.js";
 import { HERMES, SHORT_ID_LENGTH, type ToolFormat } from "../tools/formats.js";
 import { fitTurns } from "./fit.js";
 import { Guard, MAX_TEMPLATE_VALUES, type Neutralize } from "./guard.js";
@@ -20,11 +22,17 @@ export interface TemplateOptions {
 /** Finds the end of the last message in the rendering. Its space shows whether the template trims content. */
 const END_MARK = "\ufdd1\ufdee ";
 const ARGUMENT_LIMITS = { nesting: 64, values: 2 * MAX_TEMPLATE_VALUES };
+/** A template cannot be paused. It takes up to a microsecond a value, and a message costs about as much as eight. */
+const MOST_INLINE_VALUES = 8192;
+const VALUES_PER_MESSAGE = 8;
+
+type Variables = Parameters<Render>[0];
 
 export class ChatTemplate {
   /** The model's own, or else the one that it is told and forced to use. */
   readonly toolFormat: ToolFormat;
   readonly #render: Render;
+  readonly #largeConversations: Piscina<Variables, string>;
   readonly #knowsDeveloper: boolean;
   readonly #options: TemplateOptions;
   #probed: Traits | undefined;
@@ -36,6 +44,7 @@ export class ChatTemplate {
     if (source.trim() === "") throw new Error("it is empty");
     this.toolFormat = options.toolFormat ?? HERMES;
     this.#render = compileTemplate(source);
+    this.#largeConversations = sideThread("template/render-worker.js", source);
     this.#knowsDeveloper = /["']developer["']/.test(source);
     this.#options = options;
   }
@@ -52,28 +61,33 @@ export class ChatTemplate {
     return this.#probed;
   }
 
-  *render({ messages, tools = [], ending, variables }: Conversation): Steps<string> {
+  /** `onResume` is as in `paced`. */
+  async render(conversation: Conversation, onResume?: () => void): Promise<string> {
     const guard = new Guard(this.#options.neutralize);
+    const variables = await paced(this.#variables(conversation, guard), onResume);
+    const isLarge = guard.values + VALUES_PER_MESSAGE * conversation.messages.length > MOST_INLINE_VALUES;
+    let rendered: string;
+    try {
+      rendered = isLarge ? await this.#largeConversations.run(variables) : this.#render(variables);
+    } catch (error) {
+      throw new PromptError(`The chat template refused the messages: ${(error as Error).message}`);
+    }
+    return conversation.ending === "continue" ? cutAtEndMark(rendered) : rendered;
+  }
+
+  *#variables({ messages, tools = [], ending, variables }: Conversation, guard: Guard): Steps<Variables> {
     const turns: Turn[] = [];
     for (const message of messages) turns.push(yield* this.#turn(message, guard));
     if (ending === "continue") turns[turns.length - 1].content += END_MARK;
     const guardedTools = (yield* guard.value(tools, true)) as unknown[];
     const guardedVariables = (yield* guard.value(variables, false)) as Map<string, unknown>;
-    const fitted = fitTurns(turns, guardedTools, this.#traits, this.toolFormat);
-    let rendered: string;
-    try {
-      rendered = this.#render({
-        ...this.#options.specialTokens,
-        ...{ tools: null, documents: null, ...Object.fromEntries(guardedVariables) },
-        ...(tools.length > 0 && { tools: guardedTools }),
-        messages: fitted,
-        add_generation_prompt: ending === "new-turn",
-      });
-    } catch (error) {
-      throw new PromptError(`The chat template refused the messages: ${(error as Error).message}`);
-    }
-    yield;
-    return ending === "continue" ? cutAtEndMark(rendered) : rendered;
+    return {
+      ...this.#options.specialTokens,
+      ...{ tools: null, documents: null, ...Object.fromEntries(guardedVariables) },
+      ...(tools.length > 0 && { tools: guardedTools }),
+      messages: fitTurns(turns, guardedTools, this.#traits, this.toolFormat),
+      add_generation_prompt: ending === "new-turn",
+    };
   }
 
   *#turn({ role, content, name, reasoning, calls = [], callId }: ChatMessage, guard: Guard): Steps<Turn> {

@@ -5,13 +5,14 @@ import type { Steps } from "../pacing.js";
 /** Marks text so that it encodes as plain text. With `isToolData`, that holds for tags such as <tool_call> too. */
 export type Neutralize = (text: string, isToolData: boolean) => Steps<string>;
 
-/** A template renders in one go, at up to a microsecond a value. docs/api.md gives the same figure. */
+/** They are copied to the thread that renders them in one go. docs/api.md gives the same figure. */
 export const MAX_TEMPLATE_VALUES = 50_000;
 
 /** Copies what one request gives its template, so that none of its text can act as a control token. */
 export class Guard {
+  /** How many have passed. */
+  values = 0;
   readonly #neutralize: Neutralize;
-  #values = 0;
 
   constructor(neutralize: Neutralize) {
     this.#neutralize = neutralize;
@@ -23,7 +24,7 @@ export class Guard {
 
   /** Objects become maps, which keep the order that their keys were written in. */
   *value(value: unknown, isToolData: boolean): Steps<unknown> {
-    if (++this.#values > MAX_TEMPLATE_VALUES) {
+    if (++this.values > MAX_TEMPLATE_VALUES) {
       throw new PromptError(
         `The tools, the arguments of calls and the template's variables hold more than ${MAX_TEMPLATE_VALUES} values.`,
       );

@@ -1,7 +1,7 @@
 /** Hugging Face's Jinja, with Python's way of turning values into text. */
 
 import { Environment, Interpreter, Template } from "@huggingface/jinja";
-import { NumberLiteral } from "../json-reader.js";
+import type { NumberLiteral } from "../json-reader.js";
 import { type DumpOptions, dumps, str, type Value } from "./python.js";
 
 /** The parts of the syntax tree that are read here. */
@@ -37,8 +37,9 @@ export function toValue(plain: unknown): Value {
   if (typeof plain === "boolean") return new Flag(plain);
   if (typeof plain === "number") return Number.isInteger(plain) ? new Integer(plain) : new Float(plain);
   if (typeof plain !== "object" || plain === null) return convert(plain);
-  if (plain instanceof NumberLiteral) {
-    const { text } = plain;
+  // It loses its class between threads. A request's own objects are maps by now, so none can pass for one.
+  if ("numberText" in plain) {
+    const { numberText: text } = plain as NumberLiteral;
     return /[.eE]/.test(text) ? new Float(Number(text)) : Object.assign(new Integer(Number(text)), { digits: text });
   }
   if (Array.isArray(plain)) return new List(plain.map(toValue));
