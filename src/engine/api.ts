@@ -55,7 +55,8 @@ export interface TokenLogprobs {
   top: { token: number; logprob: number }[];
 }
 
-export type Finish = { reason: "stop" | "length" } | { reason: "error"; message: string };
+/** A `deadEnd` is the request's own fault: its constraint and its other fields together left no token. */
+export type Finish = { reason: "stop" | "length" } | { reason: "error"; message: string; deadEnd?: boolean };
 
 export interface GenerationEvent {
   /** Drawn since the last event; empty only in an event that finishes. */

@@ -7,11 +7,15 @@ import type { Command } from "./step-loop.js";
 const FINISHES: Readonly<Record<Ending, Finish>> = {
   [Entry.stopped]: { reason: "stop" },
   [Entry.reachedLength]: { reason: "length" },
-  [Entry.failed]: {
-    reason: "error",
-    message: "No token could be drawn: the model's logits were not finite, or the request rules out every token.",
-  },
+  [Entry.failed]: { reason: "error", message: "No token could be drawn: the model's logits were not finite." },
+
   [Entry.maskFailed]: { reason: "error", message: "The grammar could not say in time which tokens may come next." },
+};
+
+const DEAD_END: Finish = {
+  reason: "error",
+  message: "The reply cannot go on in its format. Check the format, allowed_token_ids and stop_token_ids.",
+  deadEnd: true,
 };
 
 interface OpenGeneration {
@@ -85,6 +89,8 @@ export class Generations {
       } else if (kind === Entry.admitted) {
         generation.prefill = { cachedTokens: words[at], queuedSeconds: floats[at + 1] };
         if (generation.request.promptLogprobs !== undefined) generation.prefill.promptLogprobs = [];
+      } else if (kind === Entry.failed && generation.masks?.rulesOut(generation.request.sampling.allowedTokens)) {
+        this.finish(generation, DEAD_END);
       } else {
         this.finish(generation, FINISHES[kind as Ending]);
       }

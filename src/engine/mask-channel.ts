@@ -50,6 +50,13 @@ export class MaskChannel {
     return Atomics.load(this.memory.state, State.answered) === count + 1;
   }
 
+  /** Whether the mask for the next draw has come, and allows none of `tokens`, or none at all. */
+  rulesOut(tokens?: readonly number[]): boolean {
+    const { mask } = this.memory;
+    const allowsAny = tokens ? tokens.some((token) => mask[token >> 5] & (1 << token)) : mask.some(Boolean);
+    return this.hasMask(this.posted) && !allowsAny;
+  }
+
   post(index: number, token: number): void {
     this.memory.tokens[index] = token;
     Atomics.compareExchange(this.memory.state, State.posted, index, index + 1);

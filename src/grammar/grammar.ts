@@ -11,6 +11,8 @@ export type Grammar =
   | { kind: "space" }
   /** One JSON value, with no white space round it. */
   | { kind: "json"; schema: unknown; field: string }
+  /** The same, from the text of a schema, which no limit on a body's values has bounded. */
+  | { kind: "jsonText"; source: string; field: string }
   | { kind: "regex"; pattern: string; field: string }
   /** GBNF with a rule named root. At most one in a grammar. */
   | { kind: "ebnf"; source: string; field: string }

@@ -55,6 +55,8 @@ class Translator {
         return rules.once("space", () => rules.add(SPACE));
       case "json":
         return new JsonSchema(grammar.schema, rules, this.strings, this.#expression({ kind: "space" })).rootRule();
+      case "jsonText":
+        return this.#expression({ ...grammar, kind: "json", schema: JSON.parse(grammar.source) });
       case "regex": {
         const dfa = matching(grammar.pattern);
         if (dfa.isEmpty) throw new GrammarError("matches no text");

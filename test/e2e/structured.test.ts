@@ -82,6 +82,7 @@ test("a bad format gets a 400 that names its fault, and a running stream is unha
     [formatOf({ $ref: "#/$defs/nothing" }), field, '"$ref"'],
     [formatOf(undefined), field, "is required"],
     [{ guided_json: "{" }, "guided_json", "JSON"],
+    [{ guided_json: `${'{"items":'.repeat(1e5)}{}${"}".repeat(1e5)}` }, "guided_json", "cannot be used"],
     [{ guided_grammar: "root ::= missing" }, "guided_grammar", '"missing"'],
     [{ guided_regex: "a", guided_choice: ["a"] }, "guided_choice", "guided_regex"],
     [{ structured_outputs: { schema: {} } }, "structured_outputs", "must have one of"],
@@ -91,6 +92,18 @@ test("a bad format gets a 400 that names its fault, and a running stream is unha
     await expect(complete({ ...fields, stream: true })).rejects.toMatchObject(refusal);
   }
   expect(await stream.text).toBe((await complete(request))[0].text);
+});
+
+test.each([
+  { guided_regex: "ab", allowed_token_ids: [97] },
+  { guided_regex: "abc", stop_token_ids: [98] },
+  { guided_grammar: 'root ::= "a" never\nnever ::= never' },
+])("%j leaves no token after the first, which is the request's fault", async (fields) => {
+  await expect(complete(fields)).rejects.toMatchObject({
+    status: 400,
+    message: expect.stringContaining("cannot go on"),
+  });
+  await expectIdle(server);
 });
 
 test("a seeded reply is the same under preemption on two ranks, beside plain and abandoned streams", async () => {

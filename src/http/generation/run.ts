@@ -83,7 +83,8 @@ export class Run {
 
   #receive(sequence: Sequence, event: GenerationEvent): void {
     if (event.finish?.reason === "error") {
-      this.#fail(new ApiError(500, `Generation failed: ${event.finish.message}`));
+      const { message, deadEnd } = event.finish;
+      this.#fail(deadEnd ? new ApiError(400, message) : new ApiError(500, `Generation failed: ${message}`));
       return;
     }
     const delta = sequence.choice.read(event);

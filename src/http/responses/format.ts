@@ -51,9 +51,10 @@ export class ResponseFormat extends BlockFormat {
     return this.#finished(parts, finish as Finish, usage);
   }
 
-  errorFrames({ message }: ApiError): string {
+  errorFrames({ status, message }: ApiError): string {
     const opening = this.#eventCount === 0 ? this.begin() : "";
-    const failed = { ...this.#response("failed", this.blocks), error: { code: "server_error", message } };
+    const code = status === 400 ? "invalid_prompt" : "server_error";
+    const failed = { ...this.#response("failed", this.blocks), error: { code, message } };
     return opening + this.#event("response.failed", { response: failed });
   }
 

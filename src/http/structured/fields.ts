@@ -45,11 +45,7 @@ export interface StructuredBody {
 
 export function jsonGrammar(schema: unknown, field: string): Grammar {
   if (schema === undefined) throw badField(field, "is required");
-  try {
-    return { kind: "json", schema: typeof schema === "string" ? JSON.parse(schema) : schema, field };
-  } catch {
-    throw badField(field, "is a string that does not hold JSON");
-  }
+  return typeof schema === "string" ? { kind: "jsonText", source: schema, field } : { kind: "json", schema, field };
 }
 
 const READERS = {
