@@ -41,7 +41,8 @@ export class GrammarThread {
       atomics: "disabled",
       recordTiming: false,
     });
-    this.#pool.on("error", () => this.stop());
+    // Piscina replaces a worker that dies, and the new one would hold none of the grammars.
+    this.#pool.on("workerDestroy", () => this.stop()).on("error", () => this.stop());
   }
 
   holds(key: string): boolean {

@@ -68,7 +68,7 @@ export function readSamplingFields(body: SamplingBody, service: Service): Sampli
   const stopStrings = [body.stop ?? []].flat();
   if (stopStrings.some((stop) => /\p{Surrogate}/u.test(stop))) throw badField("stop", "holds half a surrogate pair");
   checkTokens(stopTokens, vocabularySize, "stop_token_ids");
-  const endTokens = body.ignore_eos ? [] : service.text.endTokens.filter((id) => id >= 0 && id < vocabularySize);
+  const endTokens = body.ignore_eos ? [] : service.text.endTokens;
   const sampling = readSampling(body, service);
   const stops = (token: number): boolean => stopTokens.includes(token) || endTokens.includes(token);
   if (minTokens > 0 && sampling.allowedTokens?.every(stops)) {

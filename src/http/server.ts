@@ -19,6 +19,7 @@ import { toApiError, trackRequests } from "./request-log.js";
 import { addResponsesRoute } from "./responses/routes.js";
 import type { ServedModel, Service } from "./service.js";
 import { addStatusRoutes } from "./status-routes.js";
+import { Grammars } from "./structured/grammars.js";
 
 declare module "fastify" {
   interface FastifyContextConfig {
@@ -58,7 +59,10 @@ export async function createHttpServer(options: HttpServerOptions): Promise<Http
   const { engine, logger, apiKeys = [], allowedOrigins = [], tls } = options;
   const metrics = new Metrics(engine, options.servedModelNames[0]);
   const admission = new Admission(engine, metrics, options.maxQueuedRequests ?? DEFAULT_MAX_QUEUED_REQUESTS);
-  const service: Service = { ...options, metrics, admission };
+  const { vocabularySize } = engine.info;
+  const text = { ...options.text, endTokens: options.text.endTokens.filter((id) => id >= 0 && id < vocabularySize) };
+  const grammars = new Grammars(text, vocabularySize);
+  const service: Service = { ...options, text, metrics, admission, grammars };
 
   const app: FastifyInstance = Fastify({
     ...(tls && { https: await readTlsFiles(tls) }),
@@ -96,7 +100,7 @@ export async function createHttpServer(options: HttpServerOptions): Promise<Http
       await waitAtMost(timeoutSeconds, admission.drain());
       admission.interruptAll();
       await waitAtMost(FAREWELL_SECONDS, admission.drain());
-      await app.close();
+      await Promise.all([app.close(), grammars.close()]);
     },
   };
 }

@@ -3,6 +3,7 @@ import type { Engine } from "../engine/api.js";
 import type { Metrics } from "../metrics/metrics.js";
 import type { TextModel } from "../text/text-model.js";
 import type { Admission } from "./admission.js";
+import type { Grammars } from "./structured/grammars.js";
 
 /** What the routes serve. */
 export interface ServedModel {
@@ -23,4 +24,5 @@ export interface ServedModel {
 export interface Service extends ServedModel {
   metrics: Metrics;
   admission: Admission;
+  grammars: Grammars;
 }

@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
 import type { Grammar } from "../../src/grammar/grammar.js";
-import { afterReasoning } from "../../src/http/structured/constraint.js";
+import { afterReasoning } from "../../src/text/reply/reasoning.js";
 import { CALL, compile, json } from "./support.js";
 
 const regex = (pattern: string): Grammar => ({ kind: "regex", pattern, field: "regex" });
@@ -29,13 +29,13 @@ test.each<[string, Grammar, Reply[], Reply[]]>([
   ["no special token in a string", json({ type: "string" }), ['"[CALL]"'], [['"', CALL, '"']]],
   [
     "open reasoning",
-    afterReasoning(regex("a"), { end: "</think>" }),
+    afterReasoning(regex("a"), { start: "<think>", end: "</think>", open: true }),
     ["x <</think>\n\na"],
     ["a", "</think>b</think>a"],
   ],
   [
     "reasoning that may open",
-    afterReasoning(ebnf('root ::= "a"'), { start: "<think>", end: "</think>" }),
+    afterReasoning(ebnf('root ::= "a"'), { start: "<think>", end: "</think>", open: false }),
     ["a", "<think>b</think>a"],
     ["b</think>a", "<think>a"],
   ],

@@ -1,3 +1,4 @@
+import { once } from "node:events";
 import { expect, onTestFinished, test, vi } from "vitest";
 import type { Constraint } from "../../src/engine/api.js";
 import { MaskChannel } from "../../src/engine/mask-channel.js";
@@ -79,6 +80,16 @@ test("a compilation past its deadline is refused, and the sequences on its threa
   await expect(compilation).rejects.toThrow("did not compile within 20 s");
   bystander.draw(B);
   expect(await bystander.allowed()).toEqual([C]);
+});
+
+test("when a thread dies, its sequences and its grammars go on in another", async () => {
+  const started = once(process, "worker");
+  const constraint = await createPool({ threads: 1 }).compile(ABC, [END]);
+  const running = follow(constraint);
+  await running.allowed();
+  await (await started)[0].terminate();
+  running.draw(A);
+  expect([await running.allowed(), await follow(constraint).allowed()]).toEqual([[B], [A]]);
 });
 
 test("a compilation takes an idle thread, and delays no masks", async () => {

@@ -2,11 +2,10 @@ import type { OutgoingHttpHeaders, ServerResponse } from "node:http";
 import type { FastifyReply } from "fastify";
 import type { Constraint } from "../../engine/api.js";
 import type { Grammar } from "../../grammar/grammar.js";
-import type { Reasoning } from "../../text/reply/reasoning.js";
+import { afterReasoning, type Reasoning } from "../../text/reply/reasoning.js";
 import { type ApiError, badField } from "../errors.js";
 import { CLIENT_PATIENCE_MS, LIMITS } from "../limits.js";
 import type { Service } from "../service.js";
-import { afterReasoning, compileConstraint } from "../structured/constraint.js";
 import { readPrompts } from "./prompts.js";
 import { type DeltaSink, Run } from "./run.js";
 import { type Delta, mergeDelta, type Task, type Usage } from "./task.js";
@@ -46,8 +45,7 @@ function constrain(
   reasoning: Reasoning | undefined,
   task: Task,
 ): Promise<Constraint> {
-  const markers = reasoning && { start: reasoning.open ? undefined : reasoning.start, end: reasoning.end };
-  return compileConstraint(service, markers ? afterReasoning(answer, markers) : answer, task.calls && "tools");
+  return service.grammars.compile(reasoning ? afterReasoning(answer, reasoning) : answer, task.calls && "tools");
 }
 
 /** Node closes the socket once this long passes with a write making no progress. */

@@ -1,3 +1,4 @@
+import type { Grammar } from "../../grammar/grammar.js";
 import type { Conversation } from "../conversation.js";
 
 export interface ReasoningFormat {
@@ -44,4 +45,12 @@ export function reasoningAfter(
   }
   const tail = prompt.trimEnd();
   return tail.endsWith(format.end) ? undefined : { ...format, open: tail.endsWith(format.start) };
+}
+
+/** Leaves the reasoning free, and holds what follows it to `answer`. */
+export function afterReasoning(answer: Grammar, { start, end, open }: Reasoning): Grammar {
+  const rest: Grammar[] = [{ kind: "until", marker: end }, { kind: "space" }];
+  if (open) return { kind: "sequence", parts: [...rest, answer] };
+  const reasoning: Grammar = { kind: "sequence", parts: [{ kind: "marker", text: start }, ...rest] };
+  return { kind: "sequence", parts: [{ kind: "repeat", part: reasoning, min: 0, max: 1 }, answer] };
 }
