@@ -5,7 +5,7 @@ import type { JsonObject } from "../checkpoint/json.js";
 import { readSpeculativeConfig, type SpeculativeConfig } from "../drafters/config.js";
 import type { MethodName } from "../quant/method-names.js";
 import type { EngineSettings } from "../ranks/settings.js";
-import { integerFrom, listOf, mergedJson, numberWhere } from "./values.js";
+import { choice, integerFrom, listOf, mergedJson, numberWhere } from "./values.js";
 
 export interface EngineFlags {
   quantization?: MethodName;
@@ -41,10 +41,6 @@ export interface EngineFlags {
   masterPort: number;
   headless?: boolean;
   distributedTimeoutSeconds: number;
-}
-
-export function choice(flags: string, description: string, choices: string[]): Option {
-  return new Option(flags, description).choices(choices).default(choices[0]);
 }
 
 const count = integerFrom(1);

@@ -4,8 +4,9 @@ import { UserError } from "../errors.js";
 import { benchCommand } from "./bench.js";
 import { inspectCommand } from "./inspect-flags.js";
 import { quantizeCommand } from "./quantize.js";
-import { normalizeServeArguments, serveCommand } from "./serve-flags.js";
+import { serveCommand } from "./serve-flags.js";
 import { VERSION } from "./version.js";
+import { normalizeServeArguments } from "./vllm-words.js";
 
 // Each command imports its own code only when it runs.
 const program = new Command("octavo")

@@ -1,8 +1,7 @@
 import { Command, Option } from "commander";
 import type { QuantizeOptions } from "../quantize/quantize.js";
 import type { TargetName } from "../quantize/targets.js";
-import { choice } from "./engine-flags.js";
-import { integerFrom } from "./values.js";
+import { choice, integerFrom } from "./values.js";
 
 const FORMATS: TargetName[] = ["fp8-tensor", "fp8-channel", "fp8-block", "fp8-vector", "nvfp4"];
 

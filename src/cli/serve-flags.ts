@@ -6,8 +6,9 @@ import { MAX_TOP_LOGPROBS } from "../program/step-layout.js";
 import { METHOD_NAMES } from "../quant/method-names.js";
 import { REASONING_PARSERS, type ReasoningParserName } from "../text/reply/reasoning.js";
 import { TOOL_PARSER_NAMES, type ToolParserName } from "../text/tools/formats.js";
-import { addEngineFlags, choice, type EngineFlags, settleEngineFlags } from "./engine-flags.js";
-import { integerFrom, listOf, mergedJson, numberWhere } from "./values.js";
+import { addEngineFlags, type EngineFlags, settleEngineFlags } from "./engine-flags.js";
+import { choice, integerFrom, listOf, mergedJson, numberWhere } from "./values.js";
+import { IGNORED_FLAGS } from "./vllm-words.js";
 
 const DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -37,51 +38,6 @@ export interface ServeFlags extends EngineFlags {
 
   /** The flags of vLLM's that were given and have no effect. */
   ignored: string[];
-}
-
-/** Common in vLLM's command lines, and either always so here or without a counterpart. */
-const IGNORED_FLAGS = [
-  "--disable-custom-all-reduce",
-  "--disable-log-requests",
-  "--disable-log-stats",
-  "--disable-uvicorn-access-log",
-  "--distributed-executor-backend <name>",
-  "--enable-auto-tool-choice",
-  "--enable-chunked-prefill",
-  "--enable-log-requests",
-  "--enable-prompt-tokens-details",
-  "--no-enable-chunked-prefill",
-  "--no-enable-log-requests",
-  "--seed <number>",
-  "--swap-space <gibibytes>",
-  "--trust-remote-code",
-  "--uvicorn-log-level <level>",
-];
-
-const SHORT_FLAGS = new Map([
-  ["-tp", "--tensor-parallel-size"],
-  ["-ep", "--enable-expert-parallel"],
-  ["-sc", "--speculative-config"],
-  ["-pp", "--pipeline-parallel-size"],
-]);
-
-/** Rewrites what vLLM accepts and commander does not: `--a_b`, `-tp`, and `--flag.key value` for `--flag {"key":value}`. */
-export function normalizeServeArguments(words: readonly string[]): string[] {
-  const normal: string[] = [];
-  for (let at = 0; at < words.length; at++) {
-    const parts = /^(-[\w-]+)((?:\.[\w-]+)*)(?:=(.*))?$/s.exec(words[at]);
-    const flag = parts?.[1].startsWith("--") ? parts[1].replaceAll("_", "-") : SHORT_FLAGS.get(parts?.[1] ?? "");
-    if (!parts || !flag) {
-      normal.push(words[at]);
-    } else if (parts[2]) {
-      const text = parts[3] ?? words[++at] ?? "";
-      const keys = parts[2].slice(1).split(".");
-      normal.push(flag, JSON.stringify(keys.reduceRight((inner, key) => ({ [key]: inner }), tryJson(text) ?? text)));
-    } else {
-      normal.push(parts[3] === undefined ? flag : `${flag}=${parts[3]}`);
-    }
-  }
-  return normal;
 }
 
 function origins(text: string): string[] {

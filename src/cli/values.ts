@@ -1,11 +1,16 @@
 /** Parsers for the values of flags. */
 
-import { InvalidArgumentError } from "commander";
+import { InvalidArgumentError, Option } from "commander";
 import { isJsonObject, type JsonObject, tryJson } from "../checkpoint/json.js";
 
 type Parser<T> = (text: string) => T;
 
 const SUFFIXES: Readonly<Record<string, number>> = { "": 1, k: 1e3, K: 2 ** 10, m: 1e6, M: 2 ** 20 };
+
+/** The first choice is the default. */
+export function choice(flags: string, description: string, choices: string[]): Option {
+  return new Option(flags, description).choices(choices).default(choices[0]);
+}
 
 export function numberWhere(isValid: (value: number) => boolean, expected: string): Parser<number> {
   return (text) => {

@@ -4,6 +4,9 @@ import { ApiError, badField } from "./errors.js";
 /** Maps each field that would change the output, and is not supported, to a test for the values that would not. */
 export type UnsupportedFields = Record<string, (value: unknown) => boolean>;
 
+export const never = (): boolean => false;
+export const isEmpty = (value: unknown): boolean => value === "" || (Array.isArray(value) && value.length === 0);
+
 const ajv = new Ajv({ allowUnionTypes: true, meta: false, validateSchema: false, code: { optimize: false } });
 
 /** A reader for request bodies, compiled at its first use. It takes a null field as absent, and leaves unknown fields alone. */
@@ -22,6 +25,12 @@ export function bodyReader<Body>(schema: object, unsupported: UnsupportedFields 
     if (validate(body)) return body;
     throw explain((validate.errors as ErrorObject[])[0]);
   };
+}
+
+/** For members that only some types of an item must have, which a schema would report obscurely. */
+export function required<Value>(value: Value | null | undefined, field: string): Value {
+  if (value === undefined || value === null) throw badField(field, "is required");
+  return value;
 }
 
 export function notSupported(field: string): ApiError {

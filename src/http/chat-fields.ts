@@ -4,10 +4,8 @@ import type { FromSchema } from "json-schema-to-ts";
 import type { Tool } from "../text/conversation.js";
 import { NAME_CHARACTER } from "../text/tools/json-calls.js";
 import { badField } from "./errors.js";
+import { OPTIONAL_TEXT, TEXT } from "./field-types.js";
 
-export const TEXT = { type: "string" } as const;
-export const OPTIONAL_TEXT = { type: ["string", "null"] } as const;
-export const OPTIONAL_OBJECT = { type: ["object", "null"] } as const;
 export const TOOL_NAME = { type: "string", pattern: `^${NAME_CHARACTER}{1,256}$` } as const;
 
 export const TEXT_CONTENT = {
@@ -34,12 +32,6 @@ export function readTextPart(part: { type: string; text?: string | null; refusal
   const words = part.text ?? part.refusal;
   if (typeof words !== "string") throw badField(`${field}.text`, "is required");
   return words;
-}
-
-/** For members that only some types of an item must have, which a schema would report obscurely. */
-export function required<Value>(value: Value | null | undefined, field: string): Value {
-  if (value === undefined || value === null) throw badField(field, "is required");
-  return value;
 }
 
 export function functionTool({ name, description, parameters }: Tool["function"]): Tool {

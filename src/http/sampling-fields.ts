@@ -2,21 +2,21 @@
 
 import type { FromSchema } from "json-schema-to-ts";
 import { SAMPLING_RANGES } from "../text/sampling-defaults.js";
-import type { UnsupportedFields } from "./body-reader.js";
+import { isEmpty, never, type UnsupportedFields } from "./body-reader.js";
 import { badField } from "./errors.js";
 import { REQUEST_ID } from "./exchange.js";
+import { FLAG, TEXT } from "./field-types.js";
 import { checkTokens } from "./generation/prompts.js";
 import type { Task } from "./generation/task.js";
 import { LIMITS } from "./limits.js";
 import type { Service } from "./service.js";
 
-export const FLAG = { type: "boolean" } as const;
 const PENALTY = { type: "number", minimum: -2, maximum: 2 } as const;
 const TOKEN_LIST = { type: "array", maxItems: LIMITS.tokenList, items: { type: "integer" } } as const;
 const STOP_LENGTH = { minLength: 1, maxLength: LIMITS.stopStringLength } as const;
 
 export const SAMPLING_FIELDS = {
-  model: { type: "string" },
+  model: TEXT,
   stream: FLAG,
   min_tokens: { type: "integer", minimum: 0 },
   ...SAMPLING_RANGES,
@@ -40,9 +40,6 @@ export const SAMPLING_FIELDS = {
 } as const;
 
 type SamplingBody = FromSchema<{ type: "object"; properties: typeof SAMPLING_FIELDS }>;
-
-export const never = (): boolean => false;
-export const isEmpty = (value: unknown): boolean => value === "" || (Array.isArray(value) && value.length === 0);
 
 export const UNSUPPORTED_SAMPLING: UnsupportedFields = {
   structural_tag: never,

@@ -3,7 +3,6 @@ import type { Checkpoint } from "../checkpoint/checkpoint.js";
 import { Config } from "../checkpoint/config.js";
 import { DummyCheckpoint } from "../checkpoint/dummy.js";
 import { openCheckpoint } from "../checkpoint/folder.js";
-import { UserError } from "../errors.js";
 import type { RankGroup, Shard } from "../layers/shard.js";
 import type { NativeDevice } from "../program/addon.js";
 import { ATTENTION_SCALE_NAMES, describeKvScales } from "../quant/kv-scales.js";
@@ -34,9 +33,6 @@ export async function buildModel<T>(
   const config = new Config(plan.source.config);
   const architecture = readArchitecture(config);
   const format = recognizeFormat(config);
-  if (architecture.learnedPositions && plan.maxModelLength > architecture.maxPositions) {
-    throw new UserError(`--max-model-len cannot exceed the model's ${architecture.maxPositions} learned positions`);
-  }
 
   const opened: Checkpoint[] = [];
   const open = async ({ folder, dummy }: ModelSource): Promise<Checkpoint> => {

@@ -1,14 +1,13 @@
 import { join } from "node:path";
 import { Config } from "../checkpoint/config.js";
 import { isJsonObject, type JsonObject, readJson } from "../checkpoint/json.js";
-import { UserError } from "../errors.js";
 import type { MethodName } from "../quant/method-names.js";
 import { checkMethod, withDetectedFormat } from "../quant/recognize.js";
 import type { ModelSource } from "./api.js";
-import { findInCatalogue, listCatalogue } from "./catalogue.js";
+import { type CatalogueEntry, findInCatalogue } from "./catalogue.js";
 
 export interface ModelSourceOptions {
-  /** Without a folder, `name` is looked up in the catalogue and the weights must be dummies. */
+  /** `findFolder` gives none only for a model of the catalogue with dummy weights. */
   folder?: string;
   name: string;
   dummy: boolean;
@@ -16,16 +15,6 @@ export interface ModelSourceOptions {
   overrides?: JsonObject;
   /** What `--quantization` says. */
   method?: MethodName;
-}
-
-function cataloguedConfig(name: string, dummy: boolean): JsonObject {
-  const entry = findInCatalogue(name);
-  if (!entry) {
-    const names = listCatalogue().map((known) => known.name);
-    throw new UserError(`${name} is not in the catalogue, which has ${names.join(", ")}`);
-  }
-  if (!dummy) throw new UserError(`The catalogue holds no weights: serve ${entry.hubId}, or pass --load-format dummy`);
-  return entry.config;
 }
 
 /** RoPE has two spellings, and an override in either must win, without losing a theta that it does not name. */
@@ -43,7 +32,7 @@ async function readConfig(folder: string): Promise<JsonObject> {
 
 export async function readModelSource(options: ModelSourceOptions): Promise<ModelSource> {
   const { folder, name, dummy, overrides, method } = options;
-  const stored = folder === undefined ? cataloguedConfig(name, dummy) : await readConfig(folder);
+  const stored = folder === undefined ? (findInCatalogue(name) as CatalogueEntry).config : await readConfig(folder);
   const config = withOverrides(stored, overrides);
   if (method) checkMethod(new Config(config), method);
   return { folder, config, dummy };

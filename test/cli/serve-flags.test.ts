@@ -1,5 +1,6 @@
 import { afterEach, expect, test, vi } from "vitest";
-import { normalizeServeArguments, type ServeFlags, serveCommand } from "../../src/cli/serve-flags.js";
+import { type ServeFlags, serveCommand } from "../../src/cli/serve-flags.js";
+import { normalizeServeArguments } from "../../src/cli/vllm-words.js";
 
 function parse(line: string | string[]) {
   let parsed: ServeFlags | undefined;

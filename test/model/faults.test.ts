@@ -97,12 +97,6 @@ test("a model that does not fit its device says so", async () => {
   await expect(loading).rejects.toThrow(/needs at least 8\.\d GiB on a device of 8\.0 GiB/);
 });
 
-test("learned positions bound the context", async () => {
-  const source = await readModelSource({ name: "gpt2", dummy: true });
-  const loading = loadModel(new ListingDevice(), testPlan(source, { maxModelLength: 1025 }), ALONE, () => {});
-  await expect(loading).rejects.toThrow("1024 learned positions");
-});
-
 describe("KV scales", () => {
   const withScales =
     (...names: string[]): Edit =>

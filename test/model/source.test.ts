@@ -143,11 +143,6 @@ describe("the catalogue", () => {
     expect(config).toMatchObject({ hidden_size: 4096, num_hidden_layers: 2 });
   });
 
-  test("has no weights", async () => {
-    await expect(readModelSource({ name: "qwen3-8b", dummy: false })).rejects.toThrow(/Qwen\/Qwen3-8B.*dummy/);
-    await expect(readModelSource({ name: "llama", dummy: true })).rejects.toThrow(/which has .*llama-3\.1-8b/);
-  });
-
   test.each(listCatalogue())("$name is served", ({ config }) => {
     const { vocab_size } = (config.text_config ?? config) as TestConfig;
     expect(summarizeModel({ config, dummy: true }).vocabularySize).toBe(vocab_size);

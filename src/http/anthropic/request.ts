@@ -1,24 +1,21 @@
 import type { FromSchema } from "json-schema-to-ts";
 import type { ChatMessage, Conversation } from "../../text/conversation.js";
-import { bodyReader, type UnsupportedFields } from "../body-reader.js";
+import { bodyReader, isEmpty, never, required, type UnsupportedFields } from "../body-reader.js";
 import {
   effortVariables,
   functionTool,
-  OPTIONAL_OBJECT,
-  OPTIONAL_TEXT,
   readText,
   readTextPart,
-  required,
-  TEXT,
   TEXT_CONTENT,
   TOOL_NAME,
   thinkingVariables,
 } from "../chat-fields.js";
 import { badField } from "../errors.js";
+import { FLAG, OPTIONAL_FLAG, OPTIONAL_OBJECT, OPTIONAL_TEXT, TEXT } from "../field-types.js";
 import { chatTask } from "../generation/chat-task.js";
 import type { Task } from "../generation/task.js";
 import { LIMITS } from "../limits.js";
-import { FLAG, isEmpty, never, readSamplingFields, SAMPLING_FIELDS, UNSUPPORTED_SAMPLING } from "../sampling-fields.js";
+import { readSamplingFields, SAMPLING_FIELDS, UNSUPPORTED_SAMPLING } from "../sampling-fields.js";
 import type { Service } from "../service.js";
 import { jsonGrammar, STRUCTURED_FIELDS } from "../structured/fields.js";
 
@@ -34,7 +31,7 @@ const BLOCK = {
     input: { type: "object" },
     tool_use_id: TEXT,
     content: TEXT_CONTENT,
-    is_error: { type: ["boolean", "null"] },
+    is_error: OPTIONAL_FLAG,
   },
 } as const;
 

@@ -1,12 +1,13 @@
 import type { FromSchema } from "json-schema-to-ts";
 import { type Part, textOf } from "../../text/reply/parts.js";
-import { bodyReader } from "../body-reader.js";
-import { readText, required, TEXT } from "../chat-fields.js";
+import { bodyReader, never, required } from "../body-reader.js";
+import { readText } from "../chat-fields.js";
 import { badField } from "../errors.js";
+import { FLAG, TEXT } from "../field-types.js";
 import { chatTask, type ToolChoice } from "../generation/chat-task.js";
 import type { Delta, Finish, Task, Usage } from "../generation/task.js";
 import { LIMITS } from "../limits.js";
-import { FLAG, never, UNSUPPORTED_SAMPLING } from "../sampling-fields.js";
+import { UNSUPPORTED_SAMPLING } from "../sampling-fields.js";
 import type { Service } from "../service.js";
 import { readStructuredFields } from "../structured/fields.js";
 import { CONVERSATION_FIELDS, readConversation, UNSUPPORTED_CONVERSATION } from "./conversation.js";

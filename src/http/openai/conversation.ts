@@ -2,20 +2,11 @@
 
 import type { FromSchema } from "json-schema-to-ts";
 import type { ChatMessage, Conversation } from "../../text/conversation.js";
-import { notSupported, type UnsupportedFields } from "../body-reader.js";
-import {
-  effortVariables,
-  OPTIONAL_OBJECT,
-  OPTIONAL_TEXT,
-  readText,
-  required,
-  TEXT,
-  TEXT_CONTENT,
-  TOOL_NAME,
-} from "../chat-fields.js";
+import { isEmpty, never, notSupported, required, type UnsupportedFields } from "../body-reader.js";
+import { effortVariables, readText, TEXT_CONTENT, TOOL_NAME } from "../chat-fields.js";
 import { badField } from "../errors.js";
+import { FLAG, OPTIONAL_OBJECT, OPTIONAL_TEXT, TEXT } from "../field-types.js";
 import { LIMITS } from "../limits.js";
-import { FLAG, isEmpty, never } from "../sampling-fields.js";
 
 const CALL = {
   type: "object",

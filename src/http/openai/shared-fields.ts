@@ -3,14 +3,14 @@
 import type { FromSchema } from "json-schema-to-ts";
 import { MAX_TOP_LOGPROBS } from "../../program/step-layout.js";
 import { badField } from "../errors.js";
+import { FLAG, OPTIONAL_FLAG } from "../field-types.js";
 import type { PromptOptions, Task } from "../generation/task.js";
 import { LIMITS } from "../limits.js";
-import { FLAG, readSamplingFields, SAMPLING_FIELDS, type SamplingTask } from "../sampling-fields.js";
+import { readSamplingFields, SAMPLING_FIELDS, type SamplingTask } from "../sampling-fields.js";
 import type { Service } from "../service.js";
 import { STRUCTURED_FIELDS } from "../structured/fields.js";
 
 export const TOP_COUNT = { type: "integer", minimum: 0, maximum: MAX_TOP_LOGPROBS } as const;
-const OPTIONAL_FLAG = { type: ["boolean", "null"] } as const;
 
 export const SHARED_FIELDS = {
   ...SAMPLING_FIELDS,

@@ -4,16 +4,16 @@ import { StreamDecoder } from "../../text/stream-decoder.js";
 import { bodyReader } from "../body-reader.js";
 import { badField } from "../errors.js";
 import type { Exchange } from "../exchange.js";
+import { FLAG, TEXT } from "../field-types.js";
 import { checkTokens, encodeWithoutContext, textTokenLimit } from "../generation/prompts.js";
-import { FLAG } from "../sampling-fields.js";
 import type { Service } from "../service.js";
 import { CONVERSATION_FIELDS, readConversation, UNSUPPORTED_CONVERSATION } from "./conversation.js";
 
 export const TOKENIZE_SCHEMA = {
   type: "object",
   properties: {
-    model: { type: "string" },
-    prompt: { type: "string" },
+    model: TEXT,
+    prompt: TEXT,
     ...CONVERSATION_FIELDS,
     add_special_tokens: FLAG,
     return_token_strs: FLAG,
@@ -23,7 +23,7 @@ export const TOKENIZE_SCHEMA = {
 export const DETOKENIZE_SCHEMA = {
   type: "object",
   required: ["tokens"],
-  properties: { model: { type: "string" }, tokens: { type: "array", description: "Token ids." } },
+  properties: { model: TEXT, tokens: { type: "array", description: "Token ids." } },
 } as const;
 
 const TOKENS_PER_STEP = 512;

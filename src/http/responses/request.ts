@@ -1,23 +1,14 @@
 import type { FromSchema } from "json-schema-to-ts";
 import type { Grammar } from "../../grammar/grammar.js";
 import type { ChatMessage } from "../../text/conversation.js";
-import { bodyReader } from "../body-reader.js";
-import {
-  effortVariables,
-  functionTool,
-  OPTIONAL_OBJECT,
-  OPTIONAL_TEXT,
-  readText,
-  required,
-  TEXT,
-  TEXT_CONTENT,
-  TOOL_NAME,
-} from "../chat-fields.js";
+import { bodyReader, isEmpty, never, required } from "../body-reader.js";
+import { effortVariables, functionTool, readText, TEXT_CONTENT, TOOL_NAME } from "../chat-fields.js";
 import { badField } from "../errors.js";
+import { FLAG, OPTIONAL_OBJECT, OPTIONAL_TEXT, TEXT } from "../field-types.js";
 import { chatTask, type ToolChoice } from "../generation/chat-task.js";
 import type { Task } from "../generation/task.js";
 import { LIMITS } from "../limits.js";
-import { FLAG, isEmpty, never, readSamplingFields, SAMPLING_FIELDS, UNSUPPORTED_SAMPLING } from "../sampling-fields.js";
+import { readSamplingFields, SAMPLING_FIELDS, UNSUPPORTED_SAMPLING } from "../sampling-fields.js";
 import type { Service } from "../service.js";
 import { jsonGrammar, readStructuredFields, STRUCTURED_FIELDS } from "../structured/fields.js";
 

@@ -1,10 +1,11 @@
 /** The request fields that ask for structured output. */
 
 import type { Grammar } from "../../grammar/grammar.js";
+import { notSupported } from "../body-reader.js";
 import { badField } from "../errors.js";
+import { OPTIONAL_FLAG, OPTIONAL_TEXT, TEXT } from "../field-types.js";
 
 const SCHEMA = { type: ["object", "string", "boolean"], description: "A JSON Schema, or its text." } as const;
-const TEXT = { type: "string" } as const;
 const CHOICES = { type: "array", minItems: 1, items: TEXT } as const;
 
 export const STRUCTURED_FIELDS = {
@@ -20,10 +21,10 @@ export const STRUCTURED_FIELDS = {
     type: "object",
     properties: {
       json: { ...SCHEMA, type: ["object", "string", "boolean", "null"] },
-      json_object: { type: ["boolean", "null"] },
-      regex: { type: ["string", "null"] },
+      json_object: OPTIONAL_FLAG,
+      regex: OPTIONAL_TEXT,
       choice: { ...CHOICES, type: ["array", "null"] },
-      grammar: { type: ["string", "null"] },
+      grammar: OPTIONAL_TEXT,
     },
   },
   guided_json: SCHEMA,
@@ -64,8 +65,8 @@ const UNSUPPORTED_OPTIONS = ["structural_tag", "whitespace_pattern", "disable_an
 export function readStructuredFields(body: StructuredBody): Grammar | undefined {
   const { response_format: format, structured_outputs: options = {} } = body;
   const unsupported = UNSUPPORTED_OPTIONS.find((name) => options[name]);
-  if (unsupported) throw badField(`structured_outputs.${unsupported}`, "is not supported by this server");
-  if (body.guided_whitespace_pattern) throw badField("guided_whitespace_pattern", "is not supported by this server");
+  if (unsupported) throw notSupported(`structured_outputs.${unsupported}`);
+  if (body.guided_whitespace_pattern) throw notSupported("guided_whitespace_pattern");
 
   const asked = new Map<string, Grammar>();
   const ask = (field: string, value: unknown, read: (value: unknown, field: string) => Grammar): void => {
