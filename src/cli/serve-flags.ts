@@ -146,13 +146,14 @@ export function modelCommand<Flags extends ServeFlags>(name: string, run: (flags
     }
     if (!given.sslKeyfile !== !given.sslCertfile) command.error("error: give both --ssl-keyfile and --ssl-certfile.");
     const model = argument ?? given.model;
+    // A secret that was made from a file ends in a newline, which no header can carry.
     const environmentKey = process.env.VLLM_API_KEY;
     return run({
       ...(given as Flags),
       ...settleEngineFlags(command, given as Flags),
       model: model ?? DEFAULT_MODEL,
       quantization: model === undefined ? "fp8" : given.quantization,
-      apiKey: given.apiKey ?? (environmentKey ? [environmentKey] : undefined),
+      apiKey: given.apiKey ?? (environmentKey ? [environmentKey.trim()] : undefined),
       ignored,
     });
   });

@@ -14,7 +14,7 @@ export async function findFolder(
   if (known && dummy) return undefined;
   const hubName = known && !name.includes("/") ? known.hubId : name;
   const folder = await resolveModelFolder(hubName, { ...options, weights: !dummy }).catch((error) => {
-    if (!(error instanceof UserError) || !dummy || name.includes("/")) throw error;
+    if (!(error instanceof UserError) || name.includes("/")) throw error;
     const names = listCatalogue().map((entry) => entry.name);
     throw new UserError(`${error.message} The catalogue has ${names.join(", ")}.`);
   });

@@ -11,7 +11,7 @@ export interface ModelSourceOptions {
   folder?: string;
   name: string;
   dummy: boolean;
-  /** Replace top-level keys of the config. */
+  /** Replace keys of the config, or of its `text_config`. */
   overrides?: JsonObject;
   /** What `--quantization` says. */
   method?: MethodName;
@@ -23,7 +23,10 @@ export function withOverrides(config: JsonObject, overrides?: JsonObject): JsonO
   const { rope_theta, ...rope_parameters } = isJsonObject(config.rope_parameters) ? config.rope_parameters : {};
   const thetaOnTop = rope_theta === undefined ? {} : { rope_theta, rope_parameters };
   const noOlderScaling = "rope_parameters" in overrides ? { rope_scaling: null } : {};
-  return { ...config, ...thetaOnTop, ...noOlderScaling, ...overrides };
+  const [text, textOverrides] = [config.text_config, overrides.text_config];
+  const section = isJsonObject(text) &&
+    isJsonObject(textOverrides) && { text_config: withOverrides(text, textOverrides) };
+  return { ...config, ...thetaOnTop, ...noOlderScaling, ...overrides, ...section };
 }
 
 async function readConfig(folder: string): Promise<JsonObject> {

@@ -31,7 +31,8 @@ function findLibrary(): string {
     const { stdout } = spawnSync("/sbin/ldconfig", ["-p"], { encoding: "utf8" });
     return stdout?.match(/\/\S*libnccl\.so\.2$/gm) ?? [];
   };
-  const candidates = named ? [named] : [...folders.split(":").map((folder) => join(folder, LIBRARY)), ...listed()];
+  const onPath = folders.split(":").flatMap((folder) => (folder ? join(folder, LIBRARY) : []));
+  const candidates = named ? [named] : [...onPath, ...listed()];
   const path = candidates.find((candidate) => existsSync(candidate));
   if (!path)
     throw new UserError(`Cannot find ${named || LIBRARY}. Set OCTAVO_NCCL_LIBRARY to the NCCL library's path.`);

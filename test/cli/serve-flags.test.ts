@@ -66,6 +66,11 @@ test.each<[string, Partial<ServeFlags>]>([
     'm --hf-overrides {"a":1} --hf_overrides.rope_scaling.factor 4 --hf-overrides.rope_scaling.rope_type=yarn',
     { hfOverrides: { a: 1, rope_scaling: { factor: 4, rope_type: "yarn" } } },
   ],
+  ["m --limit-mm-per-prompt.image 0", { ignored: ["--limit-mm-per-prompt"] }],
+  [
+    "m -q compressed-tensors --generation-config vllm",
+    { quantization: "compressed-tensors", generationConfig: "vllm" },
+  ],
   ["m --swap-space 4 --disable_log_requests", { ignored: ["--swap-space", "--disable-log-requests"] }],
 ])("%s", (line, expected) => {
   expect(parse(line)).toMatchObject(expected);
@@ -93,7 +98,9 @@ test.each([
 });
 
 test("flags win over vLLM's variables, and VLLM_PORT is not the port", () => {
-  vi.stubEnv("VLLM_API_KEY", "from-env").stubEnv("VLLM_PORT", "9").stubEnv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "7");
+  vi.stubEnv("VLLM_API_KEY", "from-env\r\n")
+    .stubEnv("VLLM_PORT", "9")
+    .stubEnv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "7");
   expect(parse("m")).toMatchObject({ apiKey: ["from-env"], port: 8000, stepTimeout: 7 });
   expect(parse("m --api-key k --step-timeout 2")).toMatchObject({ apiKey: ["k"], stepTimeout: 2 });
 });

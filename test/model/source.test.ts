@@ -143,6 +143,12 @@ describe("the catalogue", () => {
     expect(config).toMatchObject({ hidden_size: 4096, num_hidden_layers: 2 });
   });
 
+  test("overrides inside text_config leave the rest of it", async () => {
+    const overrides = { text_config: { max_position_embeddings: 1_000_000 } };
+    const source = await readModelSource({ name: "qwen3.5-9b", dummy: true, overrides });
+    expect(summarizeModel(source)).toMatchObject({ maxPositions: 1_000_000, vocabularySize: 248_320 });
+  });
+
   test.each(listCatalogue())("$name is served", ({ config }) => {
     const { vocab_size } = (config.text_config ?? config) as TestConfig;
     expect(summarizeModel({ config, dummy: true }).vocabularySize).toBe(vocab_size);
