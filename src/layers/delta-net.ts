@@ -93,6 +93,7 @@ export class DeltaNet implements Block {
       gateActivation: spec.gateActivation,
       states: states.reserve("f32", slot.states),
       recentInputs: states.reserve(shard.dtype, slot.recentInputs),
+      deferred: states.reserve("f32", slot.deferred),
     };
     this.output = new OutputProjection(shard, spec.output, span(held.start * headSize, heads.length * headSize));
   }

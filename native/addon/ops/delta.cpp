@@ -27,6 +27,7 @@ DeltaOp read(Tag<DeltaOp>, const Fields& op, Views& views) {
           .gateActivation = static_cast<DeltaOp::GateActivation>(op.choice("gateActivation", kGateActivations)),
           .states = views.tensor(op, "states"),
           .recentInputs = views.tensor(op, "recentInputs"),
+          .deferred = views.tensor(op, "deferred"),
           .output = views.tensor(op, "output")};
 }
 
@@ -63,6 +64,8 @@ void check(const DeltaOp& op, const Target&) {
   checkShape(op.states, "states", op.states.rows, columns * op.headSize);
   checkActivations(op.recentInputs, "recentInputs", {op.output.dtype});
   checkShape(op.recentInputs, "recentInputs", op.states.rows, columns * kDeltaRecentRows * kDeltaParts);
+  checkActivations(op.deferred, "deferred", {f32});
+  checkShape(op.deferred, "deferred", op.states.rows, int64_t{op.heads} * deltaDeferredColumns(op.headSize));
 }
 
 }  // namespace octavo

@@ -12,6 +12,10 @@ constexpr float kDeltaLengthEpsilon = 1e-6f;
 enum DeltaPart { kDeltaQuery, kDeltaKey, kDeltaValue, kDeltaParts };
 constexpr int kDeltaRecentRows = kDeltaTaps - 1;
 
+constexpr int kDeltaDeferredRows = 3;
+constexpr int kDeltaDeferredHeader = 8;
+constexpr int deltaDeferredColumns(int headSize) { return kDeltaDeferredRows * 3 * headSize + kDeltaDeferredHeader; }
+
 struct DeltaOp {
   static constexpr const char* kName = "delta";
   int keyHeads;
@@ -30,6 +34,7 @@ struct DeltaOp {
   enum GateActivation { silu, sigmoid } gateActivation;
   Tensor states;
   Tensor recentInputs;
+  Tensor deferred;
   Tensor output;
 
   OCTAVO_SHARED bool decaysByChannel() const { return decay.columns > heads; }

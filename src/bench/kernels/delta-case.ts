@@ -1,4 +1,4 @@
-import { DELTA_TAPS, type DeltaOp, deltaSlotColumns } from "../../program/ops/delta.js";
+import { DELTA_TAPS, type DeltaOp, type DeltaSlots, deltaSlotColumns } from "../../program/ops/delta.js";
 import type { Tensor } from "../../program/ops.js";
 import { sliceColumns } from "../../program/tensors.js";
 import { type HostTensor, hash, hostTensor, randomRows, randomTensor } from "./random.js";
@@ -69,13 +69,12 @@ export function deltaInputs(spec: DeltaCase, runs: readonly Omit<DeltaRun, "stat
   return randomRows(spec.activations ?? "bf16", seeds.length, columns, (row) => seeds[row]);
 }
 
-export type DeltaSlots = Pick<DeltaOp, "states" | "recentInputs">;
-
 export function reserveDeltaSlots(bed: Testbed, spec: DeltaCase, slots: number): DeltaSlots {
-  const { states, recentInputs } = deltaSlotColumns(spec.heads, spec.headSize);
+  const { states, recentInputs, deferred } = deltaSlotColumns(spec.heads, spec.headSize);
   return {
     states: bed.reserve("f32", slots, states),
     recentInputs: bed.reserve(spec.activations ?? "bf16", slots, recentInputs),
+    deferred: bed.reserve("f32", slots, deferred),
   };
 }
 

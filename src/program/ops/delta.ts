@@ -2,6 +2,8 @@ import type { Norm, Tensor } from "./operands.js";
 
 export const DELTA_HEAD_SIZES: readonly number[] = [16, 32, 64, 128];
 export const DELTA_TAPS = 4;
+export const DELTA_DEFERRED_ROWS = 3;
+const DEFERRED_HEADER = 8;
 
 /**
  * The gated delta rule, from its projections' raw outputs to the gated heads. For each head and row:
@@ -44,11 +46,22 @@ export interface DeltaOp {
   states: Tensor;
   /** In the activations' type, a row for each slot: what the convolution still needs. The order in a row is private. */
   recentInputs: Tensor;
+  /**
+   * f32, a row for each slot, in a private order. Where a sequence has one row and fills the slot that it starts from, a
+   * back end may keep that row's update here, up to DELTA_DEFERRED_ROWS of them, and leave `states` behind.
+   */
+  deferred: Tensor;
   /** [rows, heads · headSize]. */
   output: Tensor;
 }
 
+export type DeltaSlots<T = Tensor> = Record<"states" | "recentInputs" | "deferred", T>;
+
 /** Each head keeps its own recent queries and keys, so that no head waits for another before it overwrites a slot. */
-export function deltaSlotColumns(heads: number, headSize: number): Record<"states" | "recentInputs", number> {
-  return { states: heads * headSize * headSize, recentInputs: heads * (DELTA_TAPS - 1) * 3 * headSize };
+export function deltaSlotColumns(heads: number, headSize: number): DeltaSlots<number> {
+  return {
+    states: heads * headSize * headSize,
+    recentInputs: heads * (DELTA_TAPS - 1) * 3 * headSize,
+    deferred: heads * (DELTA_DEFERRED_ROWS * 3 * headSize + DEFERRED_HEADER),
+  };
 }

@@ -56,7 +56,7 @@ export interface ExpertsOp {
   gateUp: ExpertStack;
   /** An expert has the input's columns as rows, rounded up. */
   down: ExpertStack;
-  /** Multiply f8 weights in FP8, with a scale for each row of their input. Only on a device with `fp8Activations`. */
+  /** Multiply quantised weights in FP8, with a scale for each row of their input. Only with `fp8Activations`. */
   quantize: boolean;
   gain: number;
   /** Has the output's type and shape. */
