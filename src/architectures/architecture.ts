@@ -28,6 +28,9 @@ export interface Architecture {
   buildMtp?(shard: Shard): MtpLayer;
 }
 
+/** By `model_type`. Octavo serves those that any file of this folder exports as `FAMILIES`. */
+export type Families = Record<string, (config: Config) => Architecture>;
+
 export const LAYER_LIMIT = { most: 1024 };
 export const HEAD_LIMIT = { most: 1024 };
 

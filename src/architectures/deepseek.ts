@@ -1,11 +1,11 @@
 import type { Config } from "../checkpoint/config.js";
 import { LatentAttention, readLatentShape } from "../layers/latent-attention.js";
-import type { MoeSpec } from "../layers/moe.js";
+
 import { readRope } from "../layers/rope.js";
 import { type RoutingRule, readRouting } from "../layers/routing.js";
-import type { Architecture } from "./architecture.js";
+import type { Architecture, Families } from "./architecture.js";
 import { llamaMlp } from "./llama.js";
-import { type BlockBuilder, Stack } from "./stack.js";
+import { type BlockBuilder, type ExpertsPlan, Stack } from "./stack.js";
 
 /** How a generation routes, and what its config means by leaving a key out. */
 interface Generation {
@@ -36,10 +36,7 @@ const V3: Generation = {
 const QUERY_RANK = 1536;
 const MTP = { embeddingNorm: "enorm", hiddenNorm: "hnorm", projection: "eh_proj", finalNorm: "shared_head.norm" };
 
-function readExperts(
-  config: Config,
-  { methods, rule, ...defaults }: Generation,
-): Omit<MoeSpec, "name" | "norm" | "hidden"> {
+function readExperts(config: Config, { methods, rule, ...defaults }: Generation): ExpertsPlan {
   const { rankBy } = config.lookUp("topk_method", methods, Object.keys(methods)[0]);
   config.choice("scoring_func", [rule.scores], rule.scores);
   config.choice("moe_layer_freq", [1], 1);
@@ -83,9 +80,7 @@ function deepseek(config: Config, generation: Generation): Architecture {
   };
   const experts = stack.experts(readExperts(config, generation));
 
-  const predictors = config.count("num_nextn_predict_layers", 1, { least: 0, most: 16 });
-  const predictorLayers = Array.from({ length: predictors }, (_, index) => stack.layerCount + index);
-  const skipped = new RegExp(`^model\\.layers\\.(${predictorLayers.join("|")})\\.`);
+  const skipped = stack.predictors();
   const predictor = `model.layers.${stack.layerCount}`;
   const buildMtp: Architecture["buildMtp"] = (shard) =>
     stack.mtp(shard, predictor, MTP, stack.layer(shard, predictor, [attention, experts]));
@@ -95,10 +90,12 @@ function deepseek(config: Config, generation: Generation): Architecture {
   ]);
 }
 
-export function deepseekV2(config: Config): Architecture {
+function deepseekV2(config: Config): Architecture {
   return deepseek(config, V2);
 }
 
-export function deepseekV3(config: Config): Architecture {
+function deepseekV3(config: Config): Architecture {
   return deepseek(config, V3);
 }
+
+export const FAMILIES: Families = { deepseek_v2: deepseekV2, deepseek_v3: deepseekV3, kimi_k2: deepseekV3 };

@@ -1,7 +1,7 @@
 import type { Config } from "../checkpoint/config.js";
 import { type HeadShape, type QueryKeyValue, stackedHeads } from "../layers/attention.js";
 import type { StoredLinear } from "../quant/stored-linear.js";
-import type { Architecture } from "./architecture.js";
+import type { Architecture, Families } from "./architecture.js";
 import { gptFamily } from "./gpt2.js";
 
 /** Each head's query, key and value, then the next head's. */
@@ -14,7 +14,9 @@ function interleavedHeads(source: StoredLinear, { headSize }: HeadShape): QueryK
   ];
 }
 
-export function gptBigCode(config: Config): Architecture {
+function gptBigCode(config: Config): Architecture {
   const multiQuery = config.flag("multi_query", true);
   return gptFamily(config, { transposed: false, multiQuery, findHeads: multiQuery ? stackedHeads : interleavedHeads });
 }
+
+export const FAMILIES: Families = { gpt_bigcode: gptBigCode };

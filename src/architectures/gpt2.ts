@@ -6,7 +6,7 @@ import { layerNorm } from "../layers/norm.js";
 import type { Shard } from "../layers/shard.js";
 import { Vocabulary } from "../layers/vocabulary.js";
 import type { StoredLinear } from "../quant/stored-linear.js";
-import { type Architecture, checkWidth, HEAD_LIMIT, LAYER_LIMIT } from "./architecture.js";
+import { type Architecture, checkWidth, type Families, HEAD_LIMIT, LAYER_LIMIT } from "./architecture.js";
 
 /** How a family that uses GPT-2's tensor names differs from it. */
 export interface GptVariant {
@@ -72,7 +72,9 @@ export function gptFamily(config: Config, variant: GptVariant): Architecture {
   return { vocabularySize, maxPositions, learnedPositions: true, heads, skipped, build };
 }
 
-export function gpt2(config: Config): Architecture {
+function gpt2(config: Config): Architecture {
   const scaleByDepth = config.flag("scale_attn_by_inverse_layer_idx", false);
   return gptFamily(config, { transposed: true, multiQuery: false, scaleByDepth, findHeads: stackedHeads });
 }
+
+export const FAMILIES: Families = { gpt2 };

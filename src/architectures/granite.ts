@@ -1,8 +1,8 @@
 import type { Config } from "../checkpoint/config.js";
-import type { Architecture } from "./architecture.js";
+import type { Architecture, Families } from "./architecture.js";
 import { llamaBiases, llamaFamily } from "./llama.js";
 
-export function granite(config: Config): Architecture {
+function granite(config: Config): Architecture {
   return llamaFamily(config, {
     biases: llamaBiases(config),
     gains: {
@@ -13,3 +13,5 @@ export function granite(config: Config): Architecture {
     },
   });
 }
+
+export const FAMILIES: Families = { granite };

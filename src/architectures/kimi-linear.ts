@@ -5,7 +5,7 @@ import { DeltaNet, type GateRows } from "../layers/delta-net.js";
 import { LatentAttention, readLatentShape } from "../layers/latent-attention.js";
 import { readRouting } from "../layers/routing.js";
 import { DELTA_HEAD_SIZES, DELTA_TAPS } from "../program/ops.js";
-import { type Architecture, HEAD_LIMIT, readRecurrentLayers } from "./architecture.js";
+import { type Architecture, type Families, HEAD_LIMIT, readRecurrentLayers } from "./architecture.js";
 import { llamaMlp } from "./llama.js";
 import { type BlockBuilder, Stack } from "./stack.js";
 
@@ -62,7 +62,7 @@ function experts(stack: Stack): BlockBuilder {
   const width = config.count("moe_intermediate_size");
   const sharedWidth = width * config.count("num_shared_experts", 1, { least: 0 });
   const shared = sharedWidth > 0 ? { module: "shared_experts", width: sharedWidth } : undefined;
-  return stack.experts({ width, routing, correctionBias: true, shared }, EXPERTS_MODULE);
+  return stack.experts({ width, routing, correctionBias: true, shared, module: EXPERTS_MODULE });
 }
 
 /** transformers saves a dense layer under the experts' name too. */
@@ -72,7 +72,7 @@ function denseMlp(stack: Stack): BlockBuilder {
     (shard.modules.has(`${layer}.${EXPERTS_MODULE}.down_proj`) ? resaved : released)(shard, layer, norm);
 }
 
-export function kimiLinear(config: Config): Architecture {
+function kimiLinear(config: Config): Architecture {
   const stack = new Stack(config, { epsilon: 1e-5 });
   config.choice("mla_use_nope", [true], true);
   config.choice("attention_bias", [false], false);
@@ -97,3 +97,5 @@ export function kimiLinear(config: Config): Architecture {
     isDense(layer) ? denseMlp(stack) : experts(stack),
   ]);
 }
+
+export const FAMILIES: Families = { kimi_linear: kimiLinear };

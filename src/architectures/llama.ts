@@ -1,20 +1,20 @@
 import type { Config } from "../checkpoint/config.js";
 import { Attention, type AttentionSpec, type HeadShape, stackedHeads } from "../layers/attention.js";
 import { ACTIVATIONS, type ChannelRows, Mlp } from "../layers/mlp.js";
-import type { MoeSpec } from "../layers/moe.js";
-import { readRope } from "../layers/rope.js";
+
+import { type RopeDefaults, readRope } from "../layers/rope.js";
 import type { Shard } from "../layers/shard.js";
 import type { Norm } from "../program/ops.js";
 import type { ModuleReader } from "../quant/reader.js";
 import type { StoredLinear } from "../quant/stored-linear.js";
-import { type Architecture, checkWidth, HEAD_LIMIT } from "./architecture.js";
-import { type BlockBuilder, Stack } from "./stack.js";
+import { type Architecture, checkWidth, type Families, HEAD_LIMIT } from "./architecture.js";
+import { type BlockBuilder, type ExpertsPlan, Stack } from "./stack.js";
 
 /** How a family that uses Llama's tensor names differs from it. */
 export interface LlamaVariant {
   biases?: { qkv?: boolean; output?: boolean; mlp?: boolean };
   /** What the family's config means by leaving a key out. */
-  defaults?: { headSize?: number; maxPositions?: number; rotatedShare?: number };
+  defaults?: RopeDefaults & { headSize?: number; maxPositions?: number; epsilon?: number };
   /** RMS norms on each head's query and key. */
   headNorms?: boolean;
   /** `q_proj` holds a gate behind each head's query. */
@@ -25,7 +25,7 @@ export interface LlamaVariant {
   window?: (layer: number) => number;
   gains?: { embedding: number; scores: number; branch: number; logits: number };
   /** A layer's experts, or nothing where it has a plain MLP. */
-  experts?: (layer: number) => Pick<MoeSpec, "routing" | "width"> | undefined;
+  experts?: (layer: number) => ExpertsPlan | undefined;
 }
 
 export interface LlamaAttention extends Pick<Architecture, "heads" | "maxPositions"> {
@@ -75,7 +75,7 @@ export function llamaAttention(stack: Stack, variant: LlamaVariant): LlamaAttent
   const { biases = {}, defaults = {}, gated = false } = variant;
   const shape = readHeads(config, hidden, defaults.headSize);
   const positions = config.count("max_position_embeddings", defaults.maxPositions ?? 2048);
-  const table = readRope(config, shape.headSize, positions, defaults.rotatedShare);
+  const table = readRope(config, shape.headSize, positions, defaults);
   const withWindow: LlamaAttention["withWindow"] = (window) => (shard, layer, norm) => {
     const { modules } = shard;
     const name = `${layer}.self_attn`;
@@ -115,7 +115,7 @@ export function llamaMlp({ config, hidden }: Stack, bias = false, module = "mlp"
 }
 
 export function llamaFamily(config: Config, variant: LlamaVariant): Architecture {
-  const stack = new Stack(config, { gains: variant.gains });
+  const stack = new Stack(config, { gains: variant.gains, epsilon: variant.defaults?.epsilon });
   const { withWindow, ...facts } = llamaAttention(stack, variant);
   return stack.architecture(facts, (layer) => {
     const experts = variant.experts?.(layer);
@@ -131,6 +131,8 @@ export function llamaBiases(config: Config): LlamaVariant["biases"] {
   return { qkv: attention, output: attention, mlp: config.flag("mlp_bias", false) };
 }
 
-export function llama(config: Config): Architecture {
+function llama(config: Config): Architecture {
   return llamaFamily(config, { biases: llamaBiases(config) });
 }
+
+export const FAMILIES: Families = { llama };

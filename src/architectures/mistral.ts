@@ -1,5 +1,5 @@
 import type { Config } from "../checkpoint/config.js";
-import type { Architecture } from "./architecture.js";
+import type { Architecture, Families } from "./architecture.js";
 import { llamaFamily } from "./llama.js";
 
 /** A null turns the window off, but leaving the key out does not. */
@@ -12,7 +12,9 @@ export function markedSliding(config: Config, layer: number): boolean | undefine
   return config.has("layer_types") ? config.list("layer_types")[layer] === "sliding_attention" : undefined;
 }
 
-export function mistral(config: Config): Architecture {
+function mistral(config: Config): Architecture {
   const window = (layer: number): number => ((markedSliding(config, layer) ?? true) ? slidingWindow(config) : 0);
   return llamaFamily(config, { window, defaults: { maxPositions: 131_072 } });
 }
+
+export const FAMILIES: Families = { mistral };

@@ -1,5 +1,5 @@
 import type { Config } from "../checkpoint/config.js";
-import type { Architecture } from "./architecture.js";
+import type { Architecture, Families } from "./architecture.js";
 import { llamaFamily } from "./llama.js";
 import { markedSliding, slidingWindow } from "./mistral.js";
 
@@ -12,10 +12,12 @@ export function qwenWindow(config: Config, layer: number): number {
   return slides ? slidingWindow(config) : 0;
 }
 
-export function qwen2(config: Config): Architecture {
+function qwen2(config: Config): Architecture {
   return llamaFamily(config, {
     biases: { qkv: true },
     window: (layer) => qwenWindow(config, layer),
     defaults: { maxPositions: QWEN_MAX_POSITIONS },
   });
 }
+
+export const FAMILIES: Families = { qwen2 };

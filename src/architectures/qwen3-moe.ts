@@ -1,17 +1,14 @@
 import type { Config } from "../checkpoint/config.js";
-import type { MoeSpec } from "../layers/moe.js";
+
 import { readRouting } from "../layers/routing.js";
-import type { Architecture } from "./architecture.js";
+import type { Architecture, Families } from "./architecture.js";
 import { llamaBiases, llamaFamily } from "./llama.js";
 import { slidingWindow } from "./mistral.js";
 import { QWEN_MAX_POSITIONS } from "./qwen2.js";
+import type { ExpertsPlan } from "./stack.js";
 
 /** A layer's experts, or nothing where it has a plain MLP. `normalize` is for a config with no `norm_topk_prob`. */
-export function qwenExperts(
-  config: Config,
-  layer: number,
-  normalize = false,
-): Pick<MoeSpec, "routing" | "width"> | undefined {
+export function qwenExperts(config: Config, layer: number, normalize = false): ExpertsPlan | undefined {
   const plainLayers = config.has("mlp_only_layers") ? config.list("mlp_only_layers") : [];
   if (plainLayers.includes(layer) || (layer + 1) % config.count("decoder_sparse_step", 1) !== 0) return undefined;
   // transformers 5 writes the first name.
@@ -23,7 +20,7 @@ export function qwenExperts(
   };
 }
 
-export function qwen3Moe(config: Config): Architecture {
+function qwen3Moe(config: Config): Architecture {
   return llamaFamily(config, {
     biases: { ...llamaBiases(config), mlp: false },
     headNorms: true,
@@ -32,3 +29,5 @@ export function qwen3Moe(config: Config): Architecture {
     defaults: { maxPositions: QWEN_MAX_POSITIONS },
   });
 }
+
+export const FAMILIES: Families = { qwen3_moe: qwen3Moe };

@@ -7,7 +7,7 @@ import { rmsNorm } from "../layers/norm.js";
 import type { Shard } from "../layers/shard.js";
 import { DELTA_HEAD_SIZES, DELTA_TAPS } from "../program/ops.js";
 import type { StoredLinear } from "../quant/stored-linear.js";
-import { type Architecture, HEAD_LIMIT, readRecurrentLayers } from "./architecture.js";
+import { type Architecture, type Families, HEAD_LIMIT, readRecurrentLayers } from "./architecture.js";
 import { llamaAttention, llamaBiases, llamaMlp } from "./llama.js";
 import { QWEN_MAX_POSITIONS } from "./qwen2.js";
 import { qwenExperts } from "./qwen3-moe.js";
@@ -128,14 +128,22 @@ function qwenHybrid(whole: Config, generation: Generation): Architecture {
   ]);
 }
 
-export function qwen3Next(config: Config): Architecture {
+function qwen3Next(config: Config): Architecture {
   return qwenHybrid(config, { readInputs: groupedInputs, experts: { normalize: true } });
 }
 
-export function qwen35(config: Config): Architecture {
+function qwen35(config: Config): Architecture {
   return qwenHybrid(config, { readInputs: flatInputs });
 }
 
-export function qwen35Moe(config: Config): Architecture {
+function qwen35Moe(config: Config): Architecture {
   return qwenHybrid(config, { readInputs: flatInputs, experts: { normalize: true } });
 }
+
+export const FAMILIES: Families = {
+  qwen3_next: qwen3Next,
+  qwen3_5: qwen35,
+  qwen3_5_text: qwen35,
+  qwen3_5_moe: qwen35Moe,
+  qwen3_5_moe_text: qwen35Moe,
+};

@@ -1,9 +1,9 @@
 import type { Config } from "../checkpoint/config.js";
-import type { Architecture } from "./architecture.js";
+import type { Architecture, Families } from "./architecture.js";
 import { llamaBiases, llamaFamily } from "./llama.js";
 import { QWEN_MAX_POSITIONS, qwenWindow } from "./qwen2.js";
 
-export function qwen3(config: Config): Architecture {
+function qwen3(config: Config): Architecture {
   return llamaFamily(config, {
     biases: { ...llamaBiases(config), mlp: false },
     headNorms: true,
@@ -11,3 +11,5 @@ export function qwen3(config: Config): Architecture {
     defaults: { headSize: 128, maxPositions: QWEN_MAX_POSITIONS },
   });
 }
+
+export const FAMILIES: Families = { qwen3 };

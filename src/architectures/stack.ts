@@ -13,6 +13,9 @@ export type BlockBuilder = (shard: Shard, layer: string, norm: Norm) => Block;
 /** What mixes tokens, then what mixes channels. */
 export type LayerPlan = readonly [BlockBuilder, BlockBuilder];
 
+/** A layer's experts, and the module of the layer that holds them: by default `mlp`. */
+export type ExpertsPlan = Omit<MoeSpec, "name" | "norm" | "hidden"> & { module?: string };
+
 export interface StackVariant {
   /** The module that holds everything but the head. */
   root?: (shard: Shard) => string;
@@ -46,12 +49,19 @@ export class Stack {
     return rmsNorm(shard, module, width, this.epsilon, this.variant.normOffset);
   }
 
-  experts(spec: Omit<MoeSpec, "name" | "norm" | "hidden">, module = "mlp"): BlockBuilder {
+  experts({ module = "mlp", ...spec }: ExpertsPlan): BlockBuilder {
     return (shard, layer, norm) => new Moe(shard, { ...spec, name: `${layer}.${module}`, norm, hidden: this.hidden });
   }
 
   layer(shard: Shard, name: string, plan: LayerPlan): DecoderLayer {
     return plan.map((build, index) => build(shard, name, this.norm(shard, `${name}.${LAYER_NORMS[index]}`)));
+  }
+
+  /** The tensors of the layers that are stored behind the model's own, to predict further tokens. */
+  predictors(): RegExp {
+    const count = this.config.count("num_nextn_predict_layers", 1, { least: 0, most: 16 });
+    const layers = Array.from({ length: count }, (_, index) => this.layerCount + index);
+    return new RegExp(`^model\\.layers\\.(${layers.join("|")})\\.`);
   }
 
   /** `names` are modules inside `root`. */

@@ -41,6 +41,7 @@ export class Attention implements Block {
   private readonly qkv: ColumnParallelLinear;
   private readonly op: Omit<AttentionOp, "qkv" | "output">;
   private readonly output: OutputProjection;
+
   constructor(shard: Shard, { name, norm, qkv: [query, key, value], gate, output, ...spec }: AttentionSpec) {
     const { headSize } = spec;
     const { queries, keys, ...grouping } = splitHeads(spec.heads, spec.kvHeads, shard.group);

@@ -81,17 +81,25 @@ function rotatedSize(owners: readonly Config[], headSize: number, defaultShare?:
   throw owner.error(key, `rotates ${size} of a head's ${headSize} dimensions, but must rotate some of its pairs`);
 }
 
-/**
- * transformers 4 writes `rope_theta` and `rope_scaling`; version 5 puts both in `rope_parameters`.
- * `defaultShare` is what the family means by leaving `partial_rotary_factor` out.
- */
-export function readRope(config: Config, wholeSize: number, maxPositions: number, defaultShare?: number): RopeTable {
+/** What a family means by leaving `rope_theta` and `partial_rotary_factor` out. */
+export interface RopeDefaults {
+  theta?: number;
+  rotatedShare?: number;
+}
+
+/** transformers 4 writes `rope_theta` and `rope_scaling`; version 5 puts both in `rope_parameters`. */
+export function readRope(
+  config: Config,
+  wholeSize: number,
+  maxPositions: number,
+  defaults: RopeDefaults = {},
+): RopeTable {
   const parameters = config.section("rope_parameters");
   const section = config.has("rope_scaling") ? config.section("rope_scaling") : parameters;
   const owners = [section, parameters, config];
-  const headSize = rotatedSize(owners, wholeSize, defaultShare);
+  const headSize = rotatedSize(owners, wholeSize, defaults.rotatedShare);
   const thetaOwner = owners.find((owner) => owner.has("rope_theta")) ?? config;
-  const theta = thetaOwner.positive("rope_theta", 10_000);
+  const theta = thetaOwner.positive("rope_theta", defaults.theta ?? 10_000);
   if (theta <= 1) throw thetaOwner.error("rope_theta", `must be above 1, but is ${theta}`);
 
   const scale = section.lookUp(section.has("rope_type") ? "rope_type" : "type", SCALINGS, "default");

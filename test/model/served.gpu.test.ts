@@ -1,7 +1,7 @@
 import { describe } from "vitest";
 import { loadAddon } from "../../src/program/addon.js";
 import { testRowParallelBias } from "../layers/row-parallel-bias.js";
-import { HYBRID_FIXTURES, MOE_FIXTURES } from "../support/fixtures.js";
+import { FIXTURES } from "../support/fixtures.js";
 import { testServedFixtures, testServedModels } from "./served.js";
 
 describe.skipIf(loadAddon().probeCuda().cards.length === 0)("on CUDA", () => {
@@ -25,7 +25,7 @@ describe.skipIf(loadAddon().probeCuda().cards.length === 0)("on CUDA", () => {
       { architecture: "qwen3", format: "block", flags: ["--max-num-batched-tokens", "7"] },
     ]));
 
-  describe.concurrent.each([...MOE_FIXTURES, ...HYBRID_FIXTURES])("fixture", (family) =>
+  describe.concurrent.each(FIXTURES)("fixture", (family) =>
     testServedFixtures("cuda", 1, [
       [family, "bf16"],
       [family, "block"],

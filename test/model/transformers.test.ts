@@ -1,7 +1,7 @@
 import { describe, expect, test } from "vitest";
 import type { ModelPlan } from "../../src/model/api.js";
 import type { TestConfig } from "../support/checkpoints.js";
-import { HYBRID_FIXTURES, MOE_FIXTURES, writeFixture } from "../support/fixtures.js";
+import { FIXTURES, writeFixture } from "../support/fixtures.js";
 import { modelRanks } from "../support/model-ranks.js";
 import { largestError } from "../support/reference-model.js";
 import { scratchFolders } from "../support/scratch-folders.js";
@@ -26,7 +26,7 @@ async function expectToMatch(
   }
 }
 
-describe.each([...MOE_FIXTURES, ...HYBRID_FIXTURES])("%s matches transformers", (family) => {
+describe.each(FIXTURES)("%s matches transformers", (family) => {
   test("in bf16", async () => expectToMatch(await writeFixture(newFolder(), family, "bf16"), [1, 3]));
 
   test("in block FP8, also with whole experts on each rank", async () => {

@@ -1,12 +1,13 @@
 /** Checkpoints whose logprobs transformers has computed: see test/model/transformers/make.py. */
 
-import { readFile } from "node:fs/promises";
+import { readdir, readFile } from "node:fs/promises";
 import { TEST_FORMATS, type TestFormat } from "./checkpoint-formats.js";
 import { type TestConfig, writeCheckpointFiles } from "./checkpoints.js";
 import type { TestTensor } from "./stored-tensors.js";
 
-export const MOE_FIXTURES = ["qwen3_moe", "deepseek_v2", "deepseek_v3"];
-export const HYBRID_FIXTURES = ["qwen3_next", "qwen3_5", "qwen3_5_moe", "kimi_linear"];
+const FOLDER = new URL("../model/transformers/", import.meta.url);
+
+export const FIXTURES = (await readdir(FOLDER)).flatMap((name) => name.match(/^\w+(?=\.json$)/) ?? []);
 
 export type FixtureTensors = Record<string, [mean: number, step: number, quantised: number, ...shape: number[]]>;
 
@@ -49,7 +50,7 @@ export async function writeFixture(
   formatName: TestFormat,
   edit?: (tensors: Map<string, TestTensor>, config: TestConfig) => void,
 ) {
-  const file = new URL(`../model/transformers/${family}.json`, import.meta.url);
+  const file = new URL(`${family}.json`, FOLDER);
   const { tokens, logprobs, ...fixture }: Fixture = JSON.parse(await readFile(file, "utf8"));
   const format = TEST_FORMATS[formatName];
   const tensors = tensorsOf(fixture.tensors, formatName);

@@ -1,6 +1,8 @@
-"""Writes a fixture for each family: a config and tensor names as transformers saves them, and its float32 logprobs.
+"""Writes a family's fixture: a config and tensor names as transformers saves them, and its float32 logprobs.
 
-Needs torch and transformers 5.17 or later. Pass names to write only those, then run `npm run format`.
+    make.py FAMILY [KEY=JSON ...]    starts from the family's fixture if it has one, and otherwise from SMALL
+
+Needs torch and transformers 5.17 or later. Run `npm run format` afterwards.
 A fixture holds no weights: test/support/fixtures.ts computes the same ones.
 """
 import json
@@ -15,31 +17,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 TOKENS = 150
-COMMON = dict(vocab_size=259, bos_token_id=256, eos_token_id=258, pad_token_id=None, hidden_size=256,
-              intermediate_size=320, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2,
-              max_position_embeddings=1024)
-EXPERTS = dict(num_experts=6, num_experts_per_tok=2, moe_intermediate_size=192)
-LATENT = dict(num_key_value_heads=4, first_k_dense_replace=1, moe_intermediate_size=64, num_experts_per_tok=3)
-GROUPS = dict(n_routed_experts=8, n_group=4, topk_group=2)
-YARN = dict(rope_type="yarn", rope_theta=1e4, factor=8.0, original_max_position_embeddings=128)
-HYBRID = dict(num_hidden_layers=3, layer_types=["linear_attention", "full_attention", "linear_attention"])
-DELTA = HYBRID | dict(linear_num_key_heads=2, linear_num_value_heads=4)
-NARROW_DELTA = DELTA | dict(linear_num_value_heads=6, linear_key_head_dim=32, linear_value_head_dim=32, head_dim=128)
-SHARED = dict(shared_expert_intermediate_size=192)
-VISION = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=1, out_hidden_size=256, patch_size=2,
-              num_position_embeddings=4)
-FAMILIES = {
-    "qwen3_moe": COMMON | EXPERTS | dict(head_dim=64, norm_topk_prob=True),
-    "deepseek_v2": COMMON | LATENT | GROUPS | dict(q_lora_rank=None, topk_method="group_limited_greedy",
-                                                  routed_scaling_factor=1.5,
-                                                  rope_parameters=YARN | dict(mscale=0.707, mscale_all_dim=0.707)),
-    "deepseek_v3": COMMON | LATENT | GROUPS | dict(q_lora_rank=192,
-                                                  rope_parameters=YARN | dict(mscale=1.0, mscale_all_dim=1.0)),
-    "qwen3_next": COMMON | EXPERTS | SHARED | DELTA,
-    "qwen3_5": dict(text_config=COMMON | DELTA, vision_config=VISION),
-    "qwen3_5_moe": dict(text_config=COMMON | EXPERTS | SHARED | NARROW_DELTA, vision_config=VISION),
-    "kimi_linear": COMMON | LATENT | HYBRID | dict(num_local_experts=6, linear_num_heads=4),
-}
+SMALL = dict(vocab_size=259, bos_token_id=256, eos_token_id=258, pad_token_id=None, hidden_size=256,
+             intermediate_size=320, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2,
+             max_position_embeddings=1024)
 UNQUANTISED = re.compile(r"embed|lm_head|visual|gate\.|in_proj_(a|b|ba)\.|\.b_proj|\.[fg]_[ab]_proj")
 
 
@@ -71,8 +51,7 @@ def values(seed, mean, step, quantised, *shape):
     return torch.from_numpy(mean + tensor)
 
 
-def load_model(family, folder):
-    settings = FAMILIES[family]
+def load_model(family, settings, folder):
     auto = transformers.AutoModelForImageTextToText if "text_config" in settings else transformers.AutoModelForCausalLM
     auto.from_config(transformers.AutoConfig.for_model(family, **settings)).save_pretrained(folder)
     file = folder / "model.safetensors"
@@ -85,8 +64,8 @@ def load_model(family, folder):
 
 
 @torch.no_grad()
-def make(family, folder):
-    model, tensors = load_model(family, folder)
+def make(family, settings, folder):
+    model, tensors = load_model(family, settings, folder)
     ids = torch.randint(256, (1, TOKENS), generator=torch.Generator().manual_seed(0))
     logprobs = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
     return {"config": json.loads((folder / "config.json").read_text()), "tensors": tensors, "tokens": ids[0].tolist(),
@@ -94,6 +73,10 @@ def make(family, folder):
 
 
 if __name__ == "__main__":
-    for family in sys.argv[1:] or FAMILIES:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(__file__).with_name(f"{family}.json").write_text(json.dumps(make(family, Path(folder))))
+    family, *changes = sys.argv[1:]
+    file = Path(__file__).with_name(f"{family}.json")
+    settings = json.loads(file.read_text())["config"] if file.exists() else SMALL
+    settings.pop("model_type", None)
+    settings |= {key: json.loads(value) for key, value in (change.split("=", 1) for change in changes)}
+    with tempfile.TemporaryDirectory() as folder:
+        file.write_text(json.dumps(make(family, settings, Path(folder))))
