@@ -52,10 +52,6 @@ target_include_directories(octavo SYSTEM PRIVATE ${NODE_ADDON_API} ${NODE_API_HE
 target_compile_definitions(octavo PRIVATE NAPI_VERSION=8 NODE_ADDON_API_CPP_EXCEPTIONS NODE_ADDON_API_CPP_EXCEPTIONS_ALL
   NODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS)
 target_link_libraries(octavo PRIVATE Threads::Threads)
-if(APPLE)
-  target_link_options(octavo PRIVATE -undefined dynamic_lookup)
-endif()
-
 if(OCTAVO_CUDA)
   find_program(OCTAVO_NVCC NAMES $ENV{CUDACXX} nvcc PATHS /usr/local/cuda/bin)
   if(OCTAVO_NVCC AND NOT CMAKE_CUDA_COMPILER)

@@ -40,7 +40,7 @@ Napi::Value createNcclId(const Napi::CallbackInfo& call) {
 // Node can use a socket pair, but has no call that makes one.
 Napi::Value createSocketPair(const Napi::CallbackInfo& call) {
   auto sockets = Napi::Int32Array::New(call.Env(), 2);
-  if (socketpair(AF_UNIX, SOCK_STREAM, 0, sockets.Data()) != 0) {
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets.Data()) != 0) {
     throw std::runtime_error(std::string("cannot make sockets between ranks: ") + std::strerror(errno));
   }
   return sockets;

@@ -20,6 +20,7 @@ class StepBounds {
   // All the words that the header counts must be readable.
   void check(const Step& step) const;
 
+  const StepLimits& capacity() const { return limits_; }
   bool needsStep() const { return needsStep_; }
   bool samples() const { return vocabulary_ != INT_MAX; }
 

@@ -167,7 +167,8 @@ Napi::Value Device::compile(const Napi::CallbackInfo& call) {
     }
     bounds.cover(ops.back());
   }
-  programs_.emplace(nextId_, CompiledProgram{backend().compile(std::move(ops), capture), bounds, views.usedBuffers()});
+  auto program = backend().compile(std::move(ops), bounds.capacity(), capture);
+  programs_.emplace(nextId_, CompiledProgram{std::move(program), bounds, views.usedBuffers()});
   return Napi::Number::New(Env(), nextId_++);
 }
 

@@ -26,7 +26,8 @@ class Backend {
   virtual size_t matrixBytes(DType dtype, int rows, int columns) const = 0;
   virtual void upload(void* target, const void* source, size_t bytes) = 0;
   virtual void download(void* target, const void* source, size_t bytes) = 0;
-  virtual std::unique_ptr<Program> compile(std::vector<Op> ops, bool capture) = 0;
+  // `capacity` is the largest step that all the ops' tensors hold.
+  virtual std::unique_ptr<Program> compile(std::vector<Op> ops, const StepLimits& capacity, bool capture) = 0;
   // Waits for the oldest step, copies its first `count` results, and returns its milliseconds.
   virtual double wait(Result* results, int count) = 0;
 };

@@ -78,7 +78,7 @@ class CpuBackend : public Backend {
   void upload(void* target, const void* source, size_t bytes) override { std::memcpy(target, source, bytes); }
   void download(void* target, const void* source, size_t bytes) override { std::memcpy(target, source, bytes); }
 
-  std::unique_ptr<Program> compile(std::vector<Op> ops, bool) override {
+  std::unique_ptr<Program> compile(std::vector<Op> ops, const StepLimits&, bool) override {
     auto program = std::make_unique<KernelList>(*this);
     bool sampled = false;
     for (const Op& op : ops) {

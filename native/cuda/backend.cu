@@ -47,8 +47,8 @@ class CudaBackend final : public Backend {
     context_.synchronize("downloading");
   }
 
-  std::unique_ptr<Program> compile(std::vector<Op> ops, bool capture) override {
-    return compileProgram(context_, queue_, ops, capture);
+  std::unique_ptr<Program> compile(std::vector<Op> ops, const StepLimits& capacity, bool capture) override {
+    return compileProgram(context_, queue_, ops, capacity, capture);
   }
 
   double wait(Result* results, int count) override {

@@ -1,6 +1,24 @@
 #include "cuda/context.h"
 
 namespace octavo::cuda {
+namespace {
+
+// What a block may have on the smallest cards that the generic kernels serve, the A10 and Ada's.
+constexpr int kLeastSharedBytes = 99 * 1024;
+
+__global__ void probe() {}
+
+// The card alone does not say: a build without 90a gives Hopper Ampere's code, in which Hopper's kernels are empty.
+bool runsHopperCode(const std::string& card) {
+  cudaFuncAttributes attributes;
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, probe);
+  require(status != cudaErrorNoKernelImageForDevice,
+          "this build has no kernels for " + card + ". Add it to OCTAVO_CUDA_ARCHITECTURES in CMake");
+  check(status, "loading a kernel");
+  return attributes.ptxVersion == 90;
+}
+
+}  // namespace
 
 Context::Context(const DeviceOptions& options) : deterministic(options.deterministic), limits(options.limits) {
   require(options.kernels.empty() || options.kernels == "generic", "the only other kernels are \"generic\"");
@@ -9,9 +27,10 @@ Context::Context(const DeviceOptions& options) : deterministic(options.determini
   check(cudaGetDeviceProperties(&card, options.index), "describing the card");
   name = card.name;
   require(card.major >= 8, "Ampere or a later card is needed, and " + name + " is older");
-  hopper = card.major == 9 && options.kernels.empty();
+  const bool forced = !options.kernels.empty();
+  hopper = runsHopperCode(name) && !forced;
   multiprocessors = card.multiProcessorCount;
-  sharedBytesPerBlock = static_cast<int>(card.sharedMemPerBlockOptin);
+  sharedBytesPerBlock = forced ? kLeastSharedBytes : static_cast<int>(card.sharedMemPerBlockOptin);
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
 }
 

@@ -13,31 +13,13 @@ bool isCollective(const Op& op) {
   return std::visit([](const auto& specific) { return requires { GroupName{specific.group}; }; }, op);
 }
 
-// The largest step that all the ops' tensors hold.
-StepShape capacityOf(const std::vector<Op>& ops, const StepLimits& limits, DecodeBudget budget) {
-  StepShape shape{limits.tokens, limits.outputs};
-  const auto fit = [](int& rows, const Tensor& tensor) { rows = std::min(rows, tensor.rows); };
-  for (const Op& op : ops) {
-    if (auto* embed = std::get_if<EmbedOp>(&op)) fit(shape.tokens, embed->output);
-    if (auto* attention = std::get_if<AttentionOp>(&op)) fit(shape.tokens, attention->output);
-    if (auto* latent = std::get_if<LatentAttentionOp>(&op)) fit(shape.tokens, latent->output);
-    if (auto* delta = std::get_if<DeltaOp>(&op)) fit(shape.tokens, delta->output);
-    if (auto* experts = std::get_if<ExpertsOp>(&op)) fit(shape.tokens, experts->output);
-    if (auto* add = std::get_if<AddBiasOp>(&op)) fit(shape.tokens, add->tensor);
-    if (auto* select = std::get_if<SelectOutputsOp>(&op)) fit(shape.outputs, select->output);
-    if (auto* sample = std::get_if<SampleOp>(&op)) fit(shape.outputs, sample->logits);
-    if (auto* copy = std::get_if<CopyRowsOp>(&op)) {
-      fit(shape.tokens, copy->route == CopyRowsOp::keep ? copy->input : copy->output);
-    }
-    if (auto* spread = std::get_if<SpreadLogitsOp>(&op)) fit(shape.outputs, spread->output);
-    if (auto* linear = std::get_if<LinearOp>(&op)) {
-      fit(linear->extent == Extent::tokens ? shape.tokens : shape.outputs, linear->output);
-    }
-  }
-  const int sequences = std::min(shape.tokens, limits.sequences);
-  shape.decodeCount = budget.mostParts(sequences);
-  shape.decodeSpans = sequences;
-  return shape;
+// A graph is captured for a full step of single rows.
+StepShape graphShapeOf(const StepLimits& capacity, DecodeBudget budget) {
+  const int sequences = std::min(capacity.tokens, capacity.sequences);
+  return {.tokens = capacity.tokens,
+          .outputs = capacity.outputs,
+          .decodeCount = budget.mostParts(sequences),
+          .decodeSpans = sequences};
 }
 
 // The graph keeps the launches, which own its scratch memory.
@@ -91,7 +73,8 @@ class CudaProgram final : public Program {
 
 }  // namespace
 
-std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, const std::vector<Op>& ops, bool capture) {
+std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, const std::vector<Op>& ops,
+                                        const StepLimits& capacity, bool capture) {
   DecodeBudget budget{context.multiprocessors, context.deterministic};
   for (const Op& op : ops) {
     if (auto* attention = std::get_if<AttentionOp>(&op)) {
@@ -100,14 +83,14 @@ std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, cons
       budget.spanRows = std::min(budget.spanRows, own.spanRows);
     }
   }
-  const StepShape capacity = capacityOf(ops, context.limits, budget);
+  const StepShape graphShape = graphShapeOf(capacity, budget);
 
   // NCCL inside graphs can deadlock when ranks are threads, so collectives stay outside.
   const auto compileOp = [&](const auto& specific) { return compile(context, specific); };
   const auto compileRun = [&](std::span<const Op> run) {
     std::vector<Launch> launches, uncaptured;
     const auto closeGraph = [&] {
-      if (!uncaptured.empty()) launches.push_back(captureGraph(context, std::exchange(uncaptured, {}), capacity));
+      if (!uncaptured.empty()) launches.push_back(captureGraph(context, std::exchange(uncaptured, {}), graphShape));
     };
     for (const Op& op : run) {
       // One or two kernels start sooner than a graph of them.

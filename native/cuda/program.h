@@ -6,6 +6,7 @@
 
 namespace octavo::cuda {
 
-std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, const std::vector<Op>& ops, bool capture);
+std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, const std::vector<Op>& ops,
+                                        const StepLimits& capacity, bool capture);
 
 }  // namespace octavo::cuda
