@@ -81,42 +81,34 @@ class Accumulator {
     }
   }
 
-  // Likewise, but between groups.
+  // Likewise, but between groups. Unrolled, each group's product would get sums of its own.
   template <typename During>
   __device__ void addGrouped(Sums& sums, During during) {
-    using Group = GroupedF8::Group;
-    constexpr int kGroupsInBox = 2, kTiles = shape().rows() / kTileRows;
-    const int row = threadIdx.x % kWarp / 4, column = threadIdx.x % 4 * 4;
-    float2 units{1, 1};
-    int previous = 0;
+    constexpr int kInTile = kTileRowBytes / kF8GroupColumns;
+    awaitStage();
+    GroupCodes next = loadGroup(0);
 #pragma unroll 1
-    for (int depth = depths_.first; depth < depths_.end; depth++, cursor_.advance(parameters_.stages)) {
-      awaitStage();
-      const int offset = cursor_.stage * shape().stageBytes();
-      const Group* groups = reinterpret_cast<const Group*>(memory_.ring + offset) + threadIdx.x / kWarp * kGroupsInBox;
-#pragma unroll
-      for (int index = 0; index < 2 * kGroupsInBox; index++) {
-        const Group& group = groups[index / kGroupsInBox * kTiles * kGroupsInBox + index % kGroupsInBox];
-        uint32_t codes[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++) codes[i] = group.wordsAt<1>(row + i % 2 * 8, column + i / 2 * kChunkBytes)[0];
-        const Run<float, 2> scales = group.scales[row];
-        const float2 next{unit(scales[0]), unit(scales[1])};
-        const float2 ratios{units.x * fastReciprocal(next.x), units.y * fastReciprocal(next.y)};
-        units = next;
-        pinWords(codes);
-        awaitProducts<0>();
-        rescale(sums, ratios);
-        beginProducts();
-        multiplyAsync(sums, codes, inputs_ + (offset + index * kF8GroupColumns), index > 0 || depth > depths_.first);
-        commitProducts();
-        if (index == 0) release(previous, depth > depths_.first);
+    for (int group = kInTile * depths_.first; group < kInTile * depths_.end; group++) {
+      GroupCodes own = next;
+      const int stage = cursor_.stage, index = group & kInTile - 1;
+      const bool endsTile = index == kInTile - 1;
+      pinWords(own.codes);
+      beginProducts();
+      multiplyAsync(sums, own.codes, inputs_ + (stage * shape().stageBytes() + index * kF8GroupColumns),
+                    group > kInTile * depths_.first);
+      commitProducts();
+      if (endsTile) during(group / kInTile), cursor_.advance(parameters_.stages);
+      next.units = {1, 1};
+      if (group + 1 < kInTile * depths_.end) {
+        if (endsTile) awaitStage();
+        next = loadGroup(index + 1 & kInTile - 1);
       }
-      previous = cursor_.stage;
-      during(depth);
+      const float2 ratios{own.units.x * fastReciprocal(next.units.x), own.units.y * fastReciprocal(next.units.y)};
+      awaitProducts<0>();
+      pinWords(own.codes);
+      release(stage, endsTile);
+      rescale(sums, ratios);
     }
-    finish(sums, previous);
-    rescale(sums, units);
   }
 
   // With outputs in the ring, a tile's last stage is followed by one for each consumer. Returns this consumer's.
@@ -154,6 +146,21 @@ class Accumulator {
 
   // A block of zeros may have a scale of zero, which cannot be a unit.
   __device__ static float unit(float scale) { return fabsf(scale) < 1e-20f ? 1e-20f : scale; }
+
+  struct GroupCodes {
+    uint32_t codes[4];
+    float2 units;
+  };
+
+  // The thread's part of a group of the current stage, whose tiles lie in halves.
+  __device__ GroupCodes loadGroup(unsigned index) const {
+    const int row = threadIdx.x % kWarp / 4, column = threadIdx.x % 4 * 4;
+    const uint8_t* half = memory_.ring + cursor_.stage * shape().stageBytes() + index / 2 * (shape().weightBytes() / 2);
+    const auto& group = reinterpret_cast<const GroupedF8::Group*>(half)[threadIdx.x / kWarp * 2 + index % 2];
+    const Run<float, 2> scales = group.scales[row];
+    const auto word = [&](int down, int along) { return group.template wordsAt<1>(row + down, column + along)[0]; };
+    return {{word(0, 0), word(8, 0), word(0, kChunkBytes), word(8, kChunkBytes)}, {unit(scales[0]), unit(scales[1])}};
+  }
 
   // By a factor for each of the thread's two weight rows.
   __device__ static void rescale(Sums& sums, float2 factors) {
