@@ -41,7 +41,7 @@ function readLogprobs(words: Int32Array, floats: Float32Array, at: number, end: 
 /** The HTTP thread's half of the scheduler: it sends commands, and turns the journal back into events. */
 export class Generations {
   private readonly open = new Map<number, OpenGeneration>();
-  private due: OpenGeneration[] = [];
+  private readonly due: OpenGeneration[] = [];
   private lastId = 0;
 
   /** A mask that arrives rings word 0 of `doorbell`. */
@@ -104,10 +104,9 @@ export class Generations {
     }
   }
 
-  deliver(): void {
-    const { due } = this;
-    this.due = [];
-    for (const generation of due) {
+  /** Calls the listeners of up to `most` generations, in the order of their news. Returns whether more are due. */
+  deliver(most = Infinity): boolean {
+    for (const generation of this.due.splice(0, most)) {
       const { id, event } = generation;
       // An earlier listener may have aborted this generation.
       if (!event || !this.open.has(id)) continue;
@@ -115,6 +114,7 @@ export class Generations {
       if (event.finish) this.open.delete(id);
       generation.listener(event);
     }
+    return this.due.length > 0;
   }
 
   private finish(generation: OpenGeneration, finish: Finish): void {

@@ -101,10 +101,14 @@ export function encodeStep(batch: Batch, step: Int32Array): Int32Array {
 
 /** The late words of the step that `step` holds. A draw whose mask came too late is not held back, but discarded. */
 export function encodeMasks({ chunks }: Batch, step: Int32Array): Int32Array {
-  const late = step.subarray(step[Header.words], step[Header.words] + step[Header.lateWords]).fill(ALL_TOKENS);
+  const late = step.subarray(step[Header.words], step[Header.words] + step[Header.lateWords]);
   late[0] = late.length;
-  for (const [index, { masks }] of chunks.entries()) {
-    if (masks) step.set(masks.memory.mask, step[HEADER_WORDS + index * SEQUENCE_WORDS + SequenceField.mask]);
+  for (const [index, { sequence, masks }] of chunks.entries()) {
+    const offset = step[HEADER_WORDS + index * SEQUENCE_WORDS + SequenceField.mask];
+    if (offset === 0 || !sequence.masks) continue;
+    const { mask } = sequence.masks.memory;
+    if (masks) step.set(mask, offset);
+    else step.fill(ALL_TOKENS, offset, offset + mask.length);
   }
   return late;
 }

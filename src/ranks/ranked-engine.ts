@@ -27,6 +27,9 @@ export interface RankedEngineOptions {
   logger: Logger;
 }
 
+/** Node accepts one connection in each turn of its event loop, so under load the turns must stay short. */
+const EVENTS_PER_TURN = 32;
+
 /** The engine's face on the HTTP thread. */
 export class RankedEngine implements Engine {
   readonly info: EngineInfo;
@@ -84,7 +87,7 @@ export class RankedEngine implements Engine {
     this.deliveryPending = true;
     setImmediate(() => {
       this.deliveryPending = false;
-      this.generations.deliver();
+      if (this.generations.deliver(EVENTS_PER_TURN)) this.deliverSoon();
     });
   }
 

@@ -115,6 +115,17 @@ describe("endings", () => {
     expect(run.outcome).toEqual(reference(run.request));
   });
 
+  test("events can be delivered a few at a time, and those left waiting merge", () => {
+    const rig = createRig({ stepsInFlight: 1 });
+    const runs = [1, 2, 3].map((token) => rig.start(requestOf([token])));
+    const counts = () => runs.map(({ events }) => events.map(({ tokens }) => tokens.length));
+    rig.turn({ deliver: false });
+    expect([rig.generations.deliver(2), counts()]).toEqual([true, [[1], [1], []]]);
+    rig.turn({ deliver: false });
+    expect([rig.generations.deliver(2), counts()]).toEqual([true, [[1, 1], [1], [2]]]);
+    expect(rig.generations.deliver(2)).toBe(false);
+  });
+
   test("NaN fails its own request, and its blocks are not cached", () => {
     const rig = createRig();
     const poisoned = requestOf([...promptOf(9), POISON, ...promptOf(9)]);

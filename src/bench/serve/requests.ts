@@ -16,6 +16,7 @@ const COUNTERS = {
   cachedTokens: "vllm:prefix_cache_hits_total",
   outputTokens: "vllm:generation_tokens_total",
   steps: "octavo:step_seconds_count",
+  rows: "vllm:iteration_tokens_total_sum",
   deviceSeconds: "octavo:step_seconds_sum",
   bytesRead: "octavo:memory_read_bytes_total",
 };
@@ -41,6 +42,7 @@ const COLUMNS: Column<RequestFigures>[] = [
   ["Total ms", ({ totalMs }) => totalMs.toFixed(1)],
   ["Device ms", ({ deviceSeconds }) => scaled(deviceSeconds, 1000, 1)],
   ["Steps", ({ steps }) => steps?.toString()],
+  ["Rows", ({ rows }) => rows?.toString()],
   ["Read GB", ({ bytesRead }) => scaled(bytesRead, 1e-9, 1)],
   ["Memory MB", ({ residentBytes }) => scaled(residentBytes, 1e-6, 0)],
 ];
