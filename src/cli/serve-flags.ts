@@ -51,7 +51,7 @@ function nonEmpty(text: string): string[] {
   return [text];
 }
 
-/** For a file that is read only after the model has loaded. */
+/** For a path that is read only once the model is found. */
 function existingFile(path: string): string {
   if (!existsSync(path)) throw new InvalidArgumentError("There is no such file.");
   return path;
@@ -107,8 +107,8 @@ function addServerFlags(command: Command): void {
     .option("--served-model-name <names...>", "what clients call the model (default: the argument)", listOf(nonEmpty))
     .option("--api-key <keys...>", "require one of these keys (env: VLLM_API_KEY)", listOf(nonEmpty))
     .option("--allowed-origins <origins...>", "allow browsers' requests from these, or from *", listOf(origins))
-    .option("--ssl-keyfile <file>", "serve HTTPS with this key", existingFile)
-    .option("--ssl-certfile <file>", "and this certificate", existingFile)
+    .option("--ssl-keyfile <file>", "serve HTTPS with this key")
+    .option("--ssl-certfile <file>", "and this certificate")
     .option(
       "--max-num-queued-reqs <count>",
       "sequences that may wait; more get a 503",
@@ -118,7 +118,7 @@ function addServerFlags(command: Command): void {
     .option(
       "--max-logprobs <count>",
       "the most alternatives that a request may ask for",
-      integerFrom(0, MAX_TOP_LOGPROBS),
+      (text) => (text === "-1" ? MAX_TOP_LOGPROBS : integerFrom(0, MAX_TOP_LOGPROBS)(text)),
       MAX_TOP_LOGPROBS,
     )
     .option(

@@ -14,6 +14,7 @@ import type { TextModel } from "../text/text-model.js";
 import { engineSettings } from "./engine-flags.js";
 import { checkPortIsFree } from "./port.js";
 import type { ServeFlags } from "./serve-flags.js";
+import { readTlsFiles } from "./tls-files.js";
 import { VERSION } from "./version.js";
 
 /** How long a failed server goes on answering 503, so that probes and scrapes see why it went. */
@@ -54,6 +55,7 @@ async function start(
   logger: Logger,
   onNodeLeaving: (node: number) => void,
 ): Promise<{ engine: Engine; server: HttpServer }> {
+  const tls = flags.sslKeyfile && flags.sslCertfile ? readTlsFiles(flags.sslKeyfile, flags.sslCertfile) : undefined;
   const options = engineOptions(flags, logger);
   const { model } = options;
   let onLoading = (): void => {};
@@ -66,7 +68,6 @@ async function start(
     loading.then(async () => loadText(await model, flags)),
   ]);
   for (const note of text.notes) logger.info(note);
-  const { sslKeyfile: keyFile, sslCertfile: certFile } = flags;
   const server = await createHttpServer({
     engine,
     text,
@@ -78,7 +79,7 @@ async function start(
     allowedOrigins: flags.allowedOrigins,
     maxQueuedRequests: flags.maxNumQueuedReqs,
     maxLogprobs: flags.maxLogprobs,
-    tls: keyFile && certFile ? { keyFile, certFile } : undefined,
+    tls,
     defaultTemplateVariables: flags.defaultChatTemplateKwargs,
   });
   return { engine, server };

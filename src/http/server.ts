@@ -1,6 +1,4 @@
-import { readFile } from "node:fs/promises";
 import type { AddressInfo } from "node:net";
-import { createSecureContext } from "node:tls";
 import cors from "@fastify/cors";
 import Fastify, { type FastifyError, type FastifyInstance, type FastifyReply, type FastifyRequest } from "fastify";
 import type { Logger } from "pino";
@@ -28,18 +26,14 @@ declare module "fastify" {
   }
 }
 
-export interface TlsFiles {
-  keyFile: string;
-  certFile: string;
-}
-
 export interface HttpServerOptions extends ServedModel {
   /** With none, no key is asked for. */
   apiKeys?: readonly string[];
   /** Origins whose pages may call the API; "*" is any. With none, CORS is off. */
   allowedOrigins?: readonly string[];
   maxQueuedRequests?: number;
-  tls?: TlsFiles;
+  /** In PEM. */
+  tls?: { key: Buffer; cert: Buffer };
 }
 
 export interface HttpServer {
@@ -65,7 +59,7 @@ export async function createHttpServer(options: HttpServerOptions): Promise<Http
   const service: Service = { ...options, text, metrics, admission, grammars };
 
   const app: FastifyInstance = Fastify({
-    ...(tls && { https: await readTlsFiles(tls) }),
+    ...(tls && { https: tls }),
     requestTimeout: CLIENT_PATIENCE_MS,
     forceCloseConnections: true,
     frameworkErrors: (_error, _request, reply) => sendError(reply, new ApiError(400, "The URL is not valid.")),
@@ -91,7 +85,9 @@ export async function createHttpServer(options: HttpServerOptions): Promise<Http
       try {
         await app.listen({ host, port, backlog: LISTEN_BACKLOG });
       } catch (error) {
-        throw new UserError(`Cannot listen on ${host}:${port} (see --host and --port): ${(error as Error).message}`);
+        throw new UserError(
+          `Cannot listen on ${host}:${port} (${(error as Error).message}). Pick another --port or --host.`,
+        );
       }
       const bound = app.server.address() as AddressInfo;
       return `${tls ? "https" : "http"}://${host.includes(":") ? `[${host}]` : host}:${bound.port}`;
@@ -103,16 +99,6 @@ export async function createHttpServer(options: HttpServerOptions): Promise<Http
       await Promise.all([app.close(), grammars.close()]);
     },
   };
-}
-
-async function readTlsFiles({ keyFile, certFile }: TlsFiles): Promise<{ key: Buffer; cert: Buffer }> {
-  try {
-    const files = { key: await readFile(keyFile), cert: await readFile(certFile) };
-    createSecureContext(files);
-    return files;
-  } catch (error) {
-    throw new UserError(`Cannot use ${keyFile} and ${certFile} for TLS: ${(error as Error).message}`);
-  }
 }
 
 /** Any web page can post text/plain to a local server without asking first; it cannot post JSON. */

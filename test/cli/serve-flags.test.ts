@@ -45,7 +45,7 @@ test.each<[string, Partial<ServeFlags>]>([
   ["-tp=2 m", { tensorParallelSize: 2, model: "m" }],
   ["m --max-model-len 32k --max-num-batched-tokens 32K", { maxModelLen: 32_000, maxNumBatchedTokens: 32_768 }],
   ["m --max-model-len 4.02k", { maxModelLen: 4020 }],
-  ["m --max-model-len -1", { maxModelLen: "auto" }],
+  ["m --max-model-len -1 --max-logprobs -1", { maxModelLen: "auto", maxLogprobs: 20 }],
   [
     "m --served-model-name a b --api-key k1 k2 --api-key k3",
     { servedModelName: ["a", "b"], apiKey: ["k1", "k2", "k3"] },
@@ -90,7 +90,6 @@ test.each([
   ["m --max-model-length 9", /Did you mean --max-model-len/],
   ["m --model other", /Drop one/],
   ["m --ssl-keyfile package.json", /--ssl-certfile/],
-  ["m --ssl-keyfile absent.pem --ssl-certfile package.json", /absent.pem.*no such file/],
   ["m -tp 2 --device-ids 0", /each of the 2 ranks/],
   [["m", "--api-key", ""], /empty/],
 ])("%s is refused", (line, message) => {

@@ -4,7 +4,7 @@ import { get as httpsGet } from "node:https";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { describe, expect, onTestFinished, test, vi } from "vitest";
-import { UserError } from "../../src/errors.js";
+import { readTlsFiles } from "../../src/cli/tls-files.js";
 import { bytesOf, loadFiles, TURN_END } from "../text/folders.js";
 import { CHAT, COMPLETIONS, HELLO, jsonOf, startApi, until } from "./harness.js";
 
@@ -66,7 +66,7 @@ test.skipIf(spawnSync("openssl", ["version"]).status !== 0)("TLS serves with the
   const subject = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1";
   execFileSync("openssl", `${request} ${subject}`.split(" "), { cwd: folder, stdio: "ignore" });
   const [keyFile, certFile] = [join(folder, "key.pem"), join(folder, "cert.pem")];
-  const api = await startApi({ tls: { keyFile, certFile } });
+  const api = await startApi({ tls: readTlsFiles(keyFile, certFile) });
   const status = await new Promise((resolve, reject) => {
     httpsGet(`${api.url}/health`, { ca: readFileSync(certFile) }, (reply) => resolve(reply.statusCode)).on(
       "error",
@@ -74,7 +74,8 @@ test.skipIf(spawnSync("openssl", ["version"]).status !== 0)("TLS serves with the
     );
   });
   expect(status).toBe(200);
-  await expect(startApi({ tls: { keyFile: certFile, certFile } })).rejects.toBeInstanceOf(UserError);
+  for (const wrong of [certFile, "absent.pem"])
+    expect(() => readTlsFiles(wrong, certFile)).toThrow(/Give --ssl-keyfile/);
 });
 
 describe("the log", () => {
