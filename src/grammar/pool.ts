@@ -82,6 +82,12 @@ export class GrammarPool {
       const holder = free.find((thread) => thread.holds(key) && (mustShare || hasRoom(thread)));
       if (holder) return use(holder);
       const compilation = this.#compilations.get(key) ?? this.#startCompiling(key, grammar, free);
+      // A copy takes as long as many tokens, so it is for those who come later.
+      const crowded = free.find((thread) => thread.holds(key) && thread.lastFollowed === key);
+      if (crowded) {
+        compilation?.catch(() => {});
+        return use(crowded);
+      }
       await (compilation ?? Promise.race(this.#compilations.values()).catch(() => {}));
     }
   }

@@ -4,6 +4,7 @@ import type { Constraint } from "../../src/engine/api.js";
 import { MaskChannel } from "../../src/engine/mask-channel.js";
 import type { Grammar } from "../../src/grammar/grammar.js";
 import { GrammarPool, type PoolOptions } from "../../src/grammar/pool.js";
+import { GrammarThread } from "../../src/grammar/thread.js";
 import { hasBit } from "../../src/grammar/token-table.js";
 import { maskWords } from "../../src/program/step-layout.js";
 import { END, json, TOKENS, table } from "./support.js";
@@ -58,15 +59,13 @@ test("sequences of one grammar go their own ways, also after it has left the cac
   expect(await first.allowed()).toEqual([C]);
 });
 
-test("a crowd of sequences is answered, over more than one thread", async () => {
-  let threads = 0;
-  const count = () => threads++;
-  process.on("worker", count);
-  onTestFinished(() => void process.off("worker", count));
+test("a crowd gets a copy of its grammar on another thread, and does not wait for it", async () => {
   const constraint = await createPool({ threads: 2 }).compile(ABC, [END]);
+  const copy = vi.spyOn(GrammarThread.prototype, "compile").mockReturnValue(new Promise(() => {}));
+  onTestFinished(() => copy.mockRestore());
   const crowd = Array.from({ length: 100 }, () => follow(constraint));
   for (const sequence of crowd) expect(await sequence.allowed()).toEqual([A]);
-  expect(threads).toBe(2);
+  expect(copy.mock.contexts).toMatchObject([{ followed: 0 }]);
 });
 
 test("a compilation past its deadline is refused, and the sequences on its thread go on", async () => {
