@@ -1,16 +1,17 @@
-import type { Piscina } from "piscina";
 import { Tokenizer as RustTokenizer } from "tokenizers";
 import { UserError } from "../errors.js";
-import type { EncodeTask } from "./encode-worker.js";
+import { Lanes } from "./encoding/lanes.js";
+import { PieceCache } from "./encoding/piece-cache.js";
 import { PromptError } from "./errors.js";
 import type { Steps } from "./pacing.js";
-import { sideThread } from "./side-thread.js";
 import { byteLevelBytes, type Spelling, sentencePieceBytes, Vocabulary } from "./vocabulary.js";
 
 interface AddedToken {
   id: number;
   content: string;
   special: boolean;
+  lstrip?: boolean;
+  single_word?: boolean;
 }
 
 interface DecoderDefinition {
@@ -33,6 +34,8 @@ export interface EncodeOptions {
   addSpecialTokens: boolean;
   /** The most tokens that the caller can use. */
   limit: number;
+  /** As `PieceCache.encode` takes it. */
+  cacheSalt?: string;
 }
 
 /**
@@ -45,10 +48,6 @@ const SPLITTER = "\ufdd0\ufdef";
 const FRAMING_TAG = /^<\/?(tool\w*|think)>$/;
 const CHARACTERS_PER_STEP = 16_384;
 
-/** Longer texts take tens of milliseconds each, so they share one thread of libuv's pool and leave the rest free. */
-const LONG_TEXT = 65_536;
-/** The binding lists an encoding's ids, and frees it, on the calling thread: over 10 ms for a text longer than this. */
-const HUGE_TEXT = 2 ** 19;
 /** Above the characters a token of ordinary text, so that a text that fits is nearly always encoded once. */
 const PROBE_CHARACTERS_PER_TOKEN = 6;
 /** Cutting a text changes its last word's tokens, by far fewer than this. */
@@ -63,11 +62,11 @@ const NOT_BLANK = new RegExp(`[^\\p{White_Space}\u180e${SPLITTER}]`, "u");
 export class Tokenizer {
   readonly vocabulary: Vocabulary;
   readonly #rust: RustTokenizer;
-  readonly #hugeTexts: Piscina<EncodeTask, Int32Array>;
+  readonly #lanes: Lanes;
+  readonly #pieces: PieceCache;
   readonly #controlStart: RegExp;
   readonly #controlOrTagStart: RegExp;
   readonly #longestAdded: number;
-  #longTexts: Promise<unknown> = Promise.resolve();
 
   constructor(definition: TokenizerDefinition) {
     const added = definition.added_tokens ?? [];
@@ -81,7 +80,8 @@ export class Tokenizer {
       normalizer: { type: "Sequence", normalizers: [removeSplitter, definition.normalizer].filter(Boolean) },
     });
     this.#rust = RustTokenizer.fromString(json);
-    this.#hugeTexts = sideThread("encode-worker.js", json);
+    this.#lanes = new Lanes(this.#rust, json);
+    this.#pieces = new PieceCache(safeCuts(added), (texts) => this.#lanes.encode({ texts, addSpecialTokens: false }));
     this.#controlStart = startOfAny(added.filter(isControl));
     this.#controlOrTagStart = startOfAny(added.filter(isControlOrTag));
     this.#longestAdded = added.reduce((longest, { content }) => Math.max(longest, content.length), 0);
@@ -89,13 +89,13 @@ export class Tokenizer {
   }
 
   /** Resolves to undefined if the text has more than `limit` tokens, without encoding much more than that. */
-  async encode(text: string, { addSpecialTokens, limit }: EncodeOptions): Promise<Int32Array | undefined> {
+  async encode(text: string, { addSpecialTokens, limit, cacheSalt }: EncodeOptions): Promise<Int32Array | undefined> {
     const surelyTooMany = limit + PROBE_SLACK_TOKENS;
     for (let length = surelyTooMany * PROBE_CHARACTERS_PER_TOKEN; length < text.length; length *= 2) {
-      const probe = await this.#encode(text.slice(0, length), false);
+      const probe = await this.#encode(text.slice(0, length), false, cacheSalt);
       if (probe.length > surelyTooMany) return undefined;
     }
-    const ids = await this.#encode(text, addSpecialTokens);
+    const ids = await this.#encode(text, addSpecialTokens, cacheSalt);
     return ids.length > limit ? undefined : ids;
   }
 
@@ -125,15 +125,10 @@ export class Tokenizer {
     return this.#rust.idToToken(token) ?? "";
   }
 
-  #encode(text: string, addSpecialTokens: boolean): Promise<Int32Array> {
-    const encode = async (): Promise<Int32Array> =>
-      new Int32Array((await this.#rust.encode(text, null, { addSpecialTokens })).getIds());
-    if (text.length < LONG_TEXT) return encode();
+  async #encode(text: string, addSpecialTokens: boolean, cacheSalt?: string): Promise<Int32Array> {
     refuseLongRuns(text);
-    if (text.length >= HUGE_TEXT) return this.#hugeTexts.run({ text, addSpecialTokens });
-    const turn = this.#longTexts.then(encode);
-    this.#longTexts = Promise.allSettled([turn]).then(() => undefined);
-    return turn;
+    if (!addSpecialTokens) return this.#pieces.encode(text, cacheSalt);
+    return (await this.#lanes.encode({ texts: [text], addSpecialTokens }))[0];
   }
 
   #readVocabulary(decoder: TokenizerDefinition["decoder"], added: AddedToken[]): Vocabulary {
@@ -172,12 +167,21 @@ function isControlOrTag(token: AddedToken): boolean {
   return isControl(token) || FRAMING_TAG.test(token.content);
 }
 
+function anyOf(spellings: string[]): string {
+  return spellings.map((spelling) => spelling.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("|") || "(?!)";
+}
+
 /** <|a|> is looked for as |a|, because some templates put a parameter's name between angle brackets. */
 function startOfAny(tokens: AddedToken[]): RegExp {
-  const spellings = tokens.map(({ content }) =>
-    content.replace(/^<([|｜].+[|｜])>$/, "$1").replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"),
-  );
-  return new RegExp(`(?=${spellings.join("|") || "(?!)"}).`, "gsu");
+  const spellings = tokens.map(({ content }) => content.replace(/^<([|｜].+[|｜])>$/, "$1"));
+  return new RegExp(`(?=${anyOf(spellings)}).`, "gsu");
+}
+
+/** The control tokens that match whatever comes before them: no added token can run into their opening bracket. */
+function safeCuts(added: AddedToken[]): RegExp {
+  const brackets = ["<", "["].filter((bracket) => added.every(({ content }) => !content.includes(bracket, 1)));
+  const safe = added.filter((token) => isControl(token) && !token.lstrip && !token.single_word);
+  return new RegExp(anyOf(safe.map(({ content }) => content).filter(([first]) => brackets.includes(first))), "g");
 }
 
 function stripsFirstSpace(step: DecoderDefinition): boolean {

@@ -59,12 +59,16 @@ test("a text far over the limit is refused from a small part of it", async () =>
 
 test("long texts take turns, and a short one does not wait for them", async () => {
   const tokenizer = new Tokenizer(definition);
-  const spy = vi.spyOn(RustTokenizer.prototype, "encode");
-  const texts = ["a ".repeat(40_000), "b ".repeat(40_000), "short"];
-  const encoded = Promise.all(texts.map((text) => encode(tokenizer, text)));
-  await Promise.resolve();
-  expect(spy.mock.calls.map(([text]) => text[0]).sort()).toEqual(["a", "s"]);
-  expect((await encoded).map((ids) => ids?.length)).toEqual([80_000, 80_000, 5]);
+  const original = RustTokenizer.prototype.encode;
+  const events: string[] = [];
+  vi.spyOn(RustTokenizer.prototype, "encode").mockImplementation(async function (this: RustTokenizer, text, ...rest) {
+    events.push(`${text[0]}(`);
+    if (text[0] === "a") await encode(tokenizer, "short");
+    return original.call(this, text, ...rest).finally(() => events.push(`)${text[0]}`));
+  });
+  const encoded = await Promise.all(["a ", "b "].map((word) => encode(tokenizer, word.repeat(40_000))));
+  expect(events.join(" ")).toBe("a( s( )s )a b( )b");
+  expect(encoded.map((ids) => ids?.length)).toEqual([80_000, 80_000]);
 });
 
 test("a huge text is encoded on another thread, by the same rules", async () => {

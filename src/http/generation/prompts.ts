@@ -55,7 +55,8 @@ async function readPrompt(service: Service, task: Task, source: PromptSource, ex
     );
 
   const limit = truncate === undefined ? context : textTokenLimit(service);
-  const { tokens: whole, reasoning } = await encodePrompt(service, source, task.promptOptions, limit, exchange);
+  const options = { ...task.promptOptions, cacheSalt: task.cacheSalt };
+  const { tokens: whole, reasoning } = await encodePrompt(service, source, options, limit, exchange);
   if (whole === undefined) throw tooLong(`more than ${limit}`, field);
   const kept = truncate === "fit" ? Math.max(1, context - reserved) : (truncate ?? whole.length);
   const tokens = kept < whole.length ? whole.slice(-kept) : whole;
@@ -88,7 +89,7 @@ export async function encodeWithoutContext(
 async function encodePrompt(
   service: Service,
   source: PromptSource,
-  { field, addSpecialTokens }: PromptOptions,
+  { field, addSpecialTokens, cacheSalt }: PromptOptions,
   limit: number,
   exchange: Exchange,
 ): Promise<{ tokens?: Int32Array; reasoning?: Reasoning }> {
@@ -99,12 +100,13 @@ async function encodePrompt(
   }
   const { tokenizer, reasoningFormat } = service.text;
   if (!tokenizer) throw badField(field, "cannot be text, because the model has no tokenizer.json; send token ids");
+  const options = { addSpecialTokens, limit, cacheSalt };
   try {
-    if (typeof source === "string") return { tokens: await tokenizer.encode(source, { addSpecialTokens, limit }) };
+    if (typeof source === "string") return { tokens: await tokenizer.encode(source, options) };
     const variables = { ...service.defaultTemplateVariables, ...source.variables };
     const template = templateFor(service, source, field);
     const text = await template.render({ ...source, variables }, () => exchange.throwIfInterrupted());
-    const tokens = await tokenizer.encode(text, { addSpecialTokens, limit });
+    const tokens = await tokenizer.encode(text, options);
     return { tokens, reasoning: reasoningFormat && reasoningAfter(text, source, reasoningFormat) };
   } catch (error) {
     throw error instanceof PromptError ? new ApiError(400, error.message, field) : error;

@@ -15,6 +15,7 @@ export interface PromptOptions {
   addSpecialTokens: boolean;
   /** Keep only this many tokens, from the end; "fit" keeps as many as the context has room for. */
   truncate?: number | "fit";
+  cacheSalt?: string;
 }
 
 /** Its token ids are inside the vocabulary and its numbers in range. Its prompts are not yet read. */
