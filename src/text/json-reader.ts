@@ -41,6 +41,8 @@ export function* readJson(text: string, limits: JsonLimits): Steps<unknown> {
 const MAX_ITEMS = 2 ** 20;
 const CHARACTERS_PER_STEP = 16_384;
 const SCALAR = /-?(?:0|[1-9]\d{0,999})(?:\.\d{1,999})?(?:[eE][+-]?\d{1,999})?|true|false|null/y;
+/** Token ids, each with its comma, which JSON.parse reads many times as fast. */
+const ID_RUN = /(?:[ \n]{0,16}(?:0|[1-9]\d{0,8}),){8,1024}/y;
 /** A bounded stretch of a string that does not end inside an escape. */
 const STRING_PIECE = /(?:[^"\\]{1,128}|\\u[^"]{4}|\\.){1,128}/sy;
 const WORDS: Record<string, unknown> = { t: true, f: false, n: null };
@@ -67,19 +69,27 @@ class Reader {
     if (this.#peek() === '"') return yield* this.#string();
     if (depth === this.#limits.nesting) throw new JsonError(`nests more than ${depth} levels deep`);
     this.#count();
-    const isArray = this.#text[this.#at++] === "[";
-    const closer = isArray ? "]" : "}";
-    const container = (isArray ? [] : {}) as Container;
+    const list: unknown[] | undefined = this.#text[this.#at++] === "[" ? [] : undefined;
+    const closer = list ? "]" : "}";
+    const container = (list ?? {}) as Container;
     if (this.#accept(closer)) return container;
-    let index = 0;
     do {
-      if (index === MAX_ITEMS) throw new JsonError(`holds an array of more than ${MAX_ITEMS} items`);
-      const key = isArray ? index++ : yield* this.#key(container);
+      if (list) this.#readIds(list);
+      if (list && list.length >= MAX_ITEMS) throw new JsonError(`holds an array of more than ${MAX_ITEMS} items`);
+      const key = list ? list.length : yield* this.#key(container);
       container[key] = this.#scalarIsNext() ? this.#scalar(container, key) : yield* this.#compound(depth + 1);
       if (this.#stepIsOver()) yield;
     } while (this.#accept(","));
     this.#expect(closer);
     return container;
+  }
+
+  #readIds(list: unknown[]): void {
+    ID_RUN.lastIndex = this.#at;
+    const run = ID_RUN.exec(this.#text)?.[0];
+    if (run === undefined) return;
+    list.push(...JSON.parse(`[${run.slice(0, -1)}]`));
+    this.#at += run.length;
   }
 
   *#key(object: Container): Steps<string> {

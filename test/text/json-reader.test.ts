@@ -8,8 +8,10 @@ const read = (text: string) => finish(readJson(text, LIMITS));
 
 test("it accepts, refuses and builds what JSON.parse does", () => {
   const damage = fc.constantFrom("", ...'"\\,:[]{}-+.eE0 \n\t\u00a0utn', "\\u12", "01");
+  const ids = fc.array(fc.nat(2e5), { minLength: 9, maxLength: 30 });
+  const lists = fc.tuple(ids, fc.nat(1)).map(([list, indent]) => JSON.stringify(list, null, indent));
   const property = fc.property(
-    fc.json({ stringUnit: "binary" }),
+    fc.oneof({ arbitrary: fc.json({ stringUnit: "binary" }), weight: 4 }, lists),
     fc.nat(),
     fc.nat(1),
     damage,

@@ -2,8 +2,10 @@ import type { OutgoingHttpHeaders, ServerResponse } from "node:http";
 import type { FastifyReply } from "fastify";
 import type { Constraint } from "../../engine/api.js";
 import type { Grammar } from "../../grammar/grammar.js";
+import { paced } from "../../text/pacing.js";
 import { afterReasoning, type Reasoning } from "../../text/reply/reasoning.js";
 import { type ApiError, badField } from "../errors.js";
+import { writeJson } from "../json-writer.js";
 import { CLIENT_PATIENCE_MS, LIMITS } from "../limits.js";
 import type { Service } from "../service.js";
 import { readPrompts } from "./prompts.js";
@@ -70,7 +72,11 @@ class WholeReply implements DeltaSink {
   end(usage: Usage): void {
     const choices = [...this.#choices.values()].sort((a, b) => a.index - b.index);
     dropIfUnread(this.#reply.raw);
-    this.#reply.send(this.#format.whole(choices, usage));
+    const reply = this.#reply;
+    paced(writeJson(this.#format.whole(choices, usage)), () => reply.request.exchange.throwIfInterrupted()).then(
+      (json) => reply.type("application/json").send(json),
+      (error) => reply.send(error),
+    );
   }
 
   fail(error: ApiError): void {

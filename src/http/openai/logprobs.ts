@@ -1,5 +1,6 @@
 import type { TokenLogprobs } from "../../engine/api.js";
 import type { Vocabulary } from "../../text/vocabulary.js";
+import { LazyList } from "../json-writer.js";
 
 type Candidate = TokenLogprobs["top"][number];
 
@@ -24,7 +25,7 @@ export class LogprobWriter {
       logprob: finite(logprob),
       bytes: [...this.#vocabulary.piece(token).bytes],
     });
-    return { content: entries.map((entry) => ({ ...spell(entry), top_logprobs: entry.top.map(spell) })) };
+    return { content: new LazyList(entries, (entry) => ({ ...spell(entry), top_logprobs: entry.top.map(spell) })) };
   }
 
   /** Parallel arrays. A null entry is a prompt's first token, which nothing predicts. */
@@ -32,14 +33,15 @@ export class LogprobWriter {
     return {
       tokens: tokens.map((token) => this.#name(token)),
       token_logprobs: entries.map((entry) => entry && finite(entry.logprob)),
-      top_logprobs: entries.map((entry) => entry && this.#byName([...entry.top.slice(0, topCount), entry])),
+      top_logprobs: new LazyList(entries, (entry) => entry && this.#byName([...entry.top.slice(0, topCount), entry])),
       text_offset: offsets,
     };
   }
 
   /** vLLM's `prompt_logprobs`: for each token, a map from id to logprob, rank and text. */
-  prompt(entries: readonly TokenLogprobs[], topCount: number): (object | null)[] {
-    const maps = entries.map((entry) => {
+  prompt(entries: readonly TokenLogprobs[], topCount: number): object {
+    return new LazyList([null, ...entries], (entry) => {
+      if (!entry) return null;
       const ranked = entry.top.slice(0, topCount).map((candidate, index) => ({ ...candidate, rank: index + 1 }));
       return Object.fromEntries(
         [...ranked, entry].map(({ token, logprob, rank }) => [
@@ -48,7 +50,6 @@ export class LogprobWriter {
         ]),
       );
     });
-    return [null, ...maps];
   }
 
   /** Of tokens that read alike, the likeliest stays: evaluation tools take the map's maximum as the greedy pick. */
