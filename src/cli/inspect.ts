@@ -12,12 +12,10 @@ import { engineSettings } from "./engine-flags.js";
 import { findModel, holdsWeights } from "./find-model.js";
 import type { InspectFlags } from "./inspect-flags.js";
 
-/** An allowance for what only a card can tell: the driver's context, NCCL's buffers and small scratch. */
-const ALLOWANCE_BYTES = 2 ** 30;
-
-function runtimeBytesOf({ scratchBytes }: Footprint): number {
-  return ALLOWANCE_BYTES + scratchBytes;
-}
+/** The driver's context and the loaded kernels, as measured on an H100. */
+const CONTEXT_BYTES = 600e6;
+/** An allowance for its buffers, which depend on how the cards are linked. */
+const NCCL_BYTES = 500e6;
 
 interface RankPlan {
   rank: number;
@@ -71,6 +69,8 @@ export async function inspect(flags: InspectFlags): Promise<void> {
     await ensureAddonBuilt(logger);
     return loadAddon().probeCuda();
   });
+  const fixedBytes = CONTEXT_BYTES + (topology.tensorRanks * topology.stages > 1 ? NCCL_BYTES : 0);
+  const runtimeBytesOf = ({ scratchBytes }: Footprint): number => fixedBytes + scratchBytes;
   const machine = { placement, hostBytes: availableMemoryBytes(), runtimeBytes: runtimeBytesOf };
   const nodes = [...Array(topology.nodes).keys()];
   const { plan, footprints, fit } = await estimateStart(settings, model, machine, nodes);

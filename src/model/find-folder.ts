@@ -16,7 +16,7 @@ export async function findFolder(
   const folder = await resolveModelFolder(hubName, { ...options, weights: !dummy }).catch((error) => {
     if (!(error instanceof UserError) || name.includes("/")) throw error;
     const names = listCatalogue().map((entry) => entry.name);
-    throw new UserError(`${error.message} The catalogue has ${names.join(", ")}.`);
+    throw new UserError(`${error.message}\nThe catalogue has ${names.join(", ")}.`);
   });
   if (existsSync(join(folder, "config.json"))) return folder;
   throw new UserError(`${folder} has no config.json. Name the folder of a model in transformers' layout, or a hub id.`);
