@@ -22,6 +22,8 @@ function project(name: string, include: string, minutes: number, exclude: string
 
 export default defineConfig({
   test: {
+    // Many tests wait on a server or a deadline, so even two cores are better used by two files at a time.
+    maxWorkers: "100%",
     projects: [
       project("unit", "test/**/*.test.ts", 2, [gpuTests, realTests, soakTests, browserTests, deployTests]),
       project("gpu", gpuTests, 10),

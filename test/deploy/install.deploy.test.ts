@@ -1,4 +1,4 @@
-import { existsSync, mkdirSync, mkdtempSync, writeFileSync } from "node:fs";
+import { existsSync, mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { pathToFileURL } from "node:url";
 import { beforeAll, expect, onTestFinished, test } from "vitest";
@@ -10,8 +10,8 @@ import { run } from "./support.js";
 
 const scratch = scratchFolders()();
 const model = join(scratch, "model");
-// Shared by the installs, so only the first compiles the addon.
-const env = { XDG_CACHE_HOME: join(scratch, "cache") };
+// Shared by the installs, so only the first compiles the addon. Its paths within `scratch` repeat, for ccache.
+const env = { XDG_CACHE_HOME: join(scratch, "cache"), CCACHE_BASEDIR: scratch };
 const sources = { tarball: "", "git URL": `git+${pathToFileURL(process.cwd())}` };
 
 beforeAll(async () => {
@@ -26,7 +26,8 @@ test.each([
   ["git URL", "--ignore-scripts=true"],
   ["git URL", "--ignore-scripts=false"],
 ])("installed from a %s with %s, octavo serves", async (source, scripts) => {
-  const project = mkdtempSync(join(scratch, "project "));
+  const project = join(scratch, `${source} ${scripts}`.replace("=", " "));
+  mkdirSync(project);
   writeFileSync(join(project, "package.json"), "{}");
   await run("npm", ["install", "--prefer-offline", scripts, sources[source]], { cwd: project });
   expect(existsSync(join(project, "node_modules/octavo/build"))).toBe(false);
