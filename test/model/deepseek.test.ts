@@ -5,7 +5,7 @@ import { summarizeModel } from "../../src/model/summary.js";
 import { TEST_FORMATS } from "../support/checkpoint-formats.js";
 import { randomTokens, type TestConfig } from "../support/checkpoints.js";
 import { writeFixture } from "../support/fixtures.js";
-import { modelRanks } from "../support/model-ranks.js";
+import { F32_TOLERANCE, modelRanks } from "../support/model-ranks.js";
 import { largestError, medianError } from "../support/reference-model.js";
 import { scratchFolders } from "../support/scratch-folders.js";
 import { scalar, type TestTensor } from "../support/stored-tensors.js";
@@ -16,7 +16,6 @@ type Edit = (tensors: Tensors, config: TestConfig) => void;
 const newFolder = scratchFolders();
 const score = modelRanks(3);
 const TOKEN_COUNT = 20;
-const F32_TOLERANCE = 2e-4;
 const ATTENTION = "model.layers.0.self_attn";
 
 async function run(edit: Edit, ranks = 1, plan?: Partial<ModelPlan>, family = "deepseek_v3") {

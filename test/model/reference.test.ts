@@ -10,7 +10,7 @@ import {
   type TestCheckpointOptions,
   writeTestCheckpoint,
 } from "../support/checkpoints.js";
-import { modelRanks } from "../support/model-ranks.js";
+import { F32_TOLERANCE, modelRanks } from "../support/model-ranks.js";
 import { largestError, medianError, referenceLogprobs } from "../support/reference-model.js";
 import { scratchFolders } from "../support/scratch-folders.js";
 import { scalar, type TestTensor } from "../support/stored-tensors.js";
@@ -19,9 +19,6 @@ const newFolder = scratchFolders();
 const score = modelRanks(5);
 const TOKENS = [258, ...randomTokens(20, 1), 257];
 const ARCHITECTURES = Object.keys(TEST_ARCHITECTURES) as TestArchitecture[];
-
-/** FP32 rounding comes to about 1e-5, and any fault in the wiring to 1e-2 or more. */
-const F32_TOLERANCE = 2e-4;
 
 const write = (options: TestCheckpointOptions) => writeTestCheckpoint(newFolder(), options);
 const run = ({ folder, config }: TestCheckpoint, size: number, plan?: Partial<ModelPlan>) =>

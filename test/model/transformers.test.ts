@@ -2,7 +2,7 @@ import { describe, expect, test } from "vitest";
 import type { ModelPlan } from "../../src/model/api.js";
 import type { TestConfig } from "../support/checkpoints.js";
 import { FIXTURES, writeFixture } from "../support/fixtures.js";
-import { modelRanks } from "../support/model-ranks.js";
+import { F32_TOLERANCE, modelRanks } from "../support/model-ranks.js";
 import { largestError } from "../support/reference-model.js";
 import { scratchFolders } from "../support/scratch-folders.js";
 import type { TestTensor } from "../support/stored-tensors.js";
@@ -10,9 +10,6 @@ import type { TestTensor } from "../support/stored-tensors.js";
 const newFolder = scratchFolders();
 const score = modelRanks(4);
 const TOKEN_COUNT = 30;
-
-/** FP32 rounding comes to about 1e-5, and any fault in the wiring to 1e-2 or more. */
-const F32_TOLERANCE = 2e-4;
 
 async function expectToMatch(
   { folder, config, tokens, logprobs }: Awaited<ReturnType<typeof writeFixture>>,

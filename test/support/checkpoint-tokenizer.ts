@@ -1,6 +1,6 @@
 /** A byte-level tokenizer with no merges: id n below 256 is byte n, and three special tokens follow. */
 
-export const SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
+const SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 export const TEST_VOCABULARY_SIZE = 259;
 export const TEST_EOS_TOKEN = 258;
 

@@ -7,6 +7,9 @@ import { loadAddon } from "../../src/program/addon.js";
 import { buildStep } from "../../src/program/build-step.js";
 import { TEST_CACHES, testPlan } from "./listing-device.js";
 
+/** FP32 rounding comes to about 1e-5, and any fault in the wiring to 1e-2 or more. */
+export const F32_TOLERANCE = 2e-4;
+
 const BLOCKS = [5, 2, 7, 0, 3, 6, 1, 4];
 
 /** Rows `start` to `end` of one sequence, each scoring the token after it. */
