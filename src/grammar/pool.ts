@@ -22,6 +22,8 @@ const MOST_MOVES = 3;
 
 /** A thread computes about this many masks during a forward pass. More sequences get a copy of their grammar. */
 const CROWD = 32;
+/** A copy takes as long as many tokens, so up to this many share a thread rather than wait for it. */
+const MOST_CROWDED = 128;
 
 /** Threads start as they are needed. While there are enough, no two grammars in use share one, or delay each other. */
 export class GrammarPool {
@@ -78,12 +80,13 @@ export class GrammarPool {
       free.sort((a, b) => a.followed - b.followed);
       const hasRoom = ({ followed, lastFollowed }: GrammarThread): boolean =>
         followed === 0 || (lastFollowed === key && followed < CROWD);
-      const mustShare = free[0]?.followed !== 0 && !this.#mayGrow;
+      const mustShare = free[0]?.followed !== 0 && !this.#mayGrow && !this.#compilations.has(key);
       const holder = free.find((thread) => thread.holds(key) && (mustShare || hasRoom(thread)));
       if (holder) return use(holder);
       const compilation = this.#compilations.get(key) ?? this.#startCompiling(key, grammar, free);
-      // A copy takes as long as many tokens, so it is for those who come later.
-      const crowded = free.find((thread) => thread.holds(key) && thread.lastFollowed === key);
+      const crowded = free.find(
+        (thread) => thread.holds(key) && thread.lastFollowed === key && thread.followed < MOST_CROWDED,
+      );
       if (crowded) {
         compilation?.catch(() => {});
         return use(crowded);

@@ -68,6 +68,16 @@ test("a crowd gets a copy of its grammar on another thread, and does not wait fo
   expect(copy.mock.contexts).toMatchObject([{ followed: 0 }]);
 });
 
+test("a crowd too large for one thread is answered over two", async () => {
+  const constraint = await createPool({ threads: 2 }).compile(ABC, [END]);
+  const spy = vi.spyOn(GrammarThread.prototype, "follow");
+  onTestFinished(() => spy.mockRestore());
+  for (const sequence of Array.from({ length: 200 }, () => follow(constraint))) {
+    expect(await sequence.allowed()).toEqual([A]);
+  }
+  expect(new Set(spy.mock.contexts).size).toBe(2);
+});
+
 test("a compilation past its deadline is refused, and the sequences on its thread go on", async () => {
   const pool = createPool({ threads: 1 });
   const bystander = follow(await pool.compile(ABC, [END]));
