@@ -46,82 +46,87 @@ __device__ inline uint32_t keptGroups(const Routing& routing, const float* keys)
   return __ballot_sync(kAllLanes, rank < routing.groups.kept);
 }
 
-template <int kPerLane>
-class Router {
- public:
-  // The loads skip L1, since a kernel may route before it has waited.
-  __device__ Router(const Routing& routing, const float* logits) : routing_(routing) {
-    float biases[kPerLane];
-    each([&](int i, int expert) {
-      const bool present = expert < routing.experts;
-      scores_[i] = present ? __ldcg(logits + expert) : -INFINITY;
-      biases[i] = present && routing.bias ? routing.bias.row<float>(0)[expert] : 0;
-    });
-    if (routing.scores == Routing::softmax) {
-      applySoftmax();
-    } else {
-      each([&](int i, int) { scores_[i] = sigmoid(scores_[i]); });
-    }
-    each([&](int i, int) { keys_[i] = sortable(scores_[i] + biases[i]); });
-  }
-
-  // Lane i gets the ith chosen expert. `scratch` is left holding every expert's score.
-  __device__ int choose(RoutingScratch& scratch) const {
-    uint32_t open[kPerLane];  // zero for an expert that cannot be chosen
-    each([&](int i, int expert) { open[i] = expert < routing_.experts ? orderedBits(keys_[i]) : 0; });
-    if (routing_.groups.kept < routing_.groups.count) {
-      publish(keys_, scratch);
-      const uint32_t kept = keptGroups(routing_, scratch);
-      const Divisor size(Divisor(routing_.groups.count).divide(routing_.experts).x);
-      each([&](int i, int expert) { open[i] *= kept >> size.divide(expert).x % kWarp & 1; });
-    }
-    publish(scores_, scratch);
-    int mine = 0;
-#pragma unroll 1
-    for (int pick = 0; pick < routing_.chosen; pick++) {
-      uint32_t best = 0;
-      int first = 0;
-      each([&](int i, int expert) { first = open[i] > best ? expert : first, best = max(best, open[i]); });
-      const int chosen = __reduce_min_sync(kAllLanes, best == __reduce_max_sync(kAllLanes, best) ? first : INT_MAX);
-      each([&](int i, int expert) { open[i] = expert == chosen ? 0 : open[i]; });
-      if (pick == lane()) mine = chosen;
-    }
-    return mine;
-  }
-
- private:
-  template <typename Visit>
-  __device__ static void each(Visit visit) {
+// Calls visit(i, i · kWarp) for each of a lane's experts, which lies that far behind its first.
+template <int kPerLane, typename Visit>
+__device__ void eachExpert(Visit visit) {
 #pragma unroll
-    for (int i = 0; i < kPerLane; i++) visit(i, i * kWarp + lane());
-  }
+  for (int i = 0; i < kPerLane; i++) visit(i, i * kWarp);
+}
 
-  __device__ static void publish(const float (&values)[kPerLane], RoutingScratch& scratch) {
-    __syncwarp();
-    each([&](int i, int expert) { scratch[expert] = values[i]; });
-    __syncwarp();
-  }
+template <int kPerLane>
+__device__ void publish(const float (&values)[kPerLane], RoutingScratch& scratch) {
+  __syncwarp();
+  eachExpert<kPerLane>([&](int i, int offset) { scratch[lane() + offset] = values[i]; });
+  __syncwarp();
+}
 
-  __device__ void applySoftmax() {
-    float largest = -INFINITY, sum = 0;
-    each([&](int i, int) { largest = fmaxf(largest, scores_[i]); });
-    largest = reduceLanes(largest, Largest{});
-    each([&](int i, int) { sum += scores_[i] = fastExp2(kLog2E * (scores_[i] - largest)); });
-    const float share = fastReciprocal(reduceLanes(sum, Sum{}));
-    each([&](int i, int) { scores_[i] *= share; });
-  }
+template <int kPerLane>
+__device__ void applySoftmax(float (&scores)[kPerLane]) {
+  float largest = -INFINITY, sum = 0;
+  eachExpert<kPerLane>([&](int i, int) { largest = fmaxf(largest, scores[i]); });
+  largest = reduceLanes(largest, Largest{});
+  eachExpert<kPerLane>([&](int i, int) { sum += scores[i] = fastExp2(kLog2E * (scores[i] - largest)); });
+  const float share = fastReciprocal(reduceLanes(sum, Sum{}));
+  eachExpert<kPerLane>([&](int i, int) { scores[i] *= share; });
+}
 
-  const Routing& routing_;
-  float scores_[kPerLane], keys_[kPerLane];
-};
+// Lane i gets the expert with the ith largest of `open`, which is zero for those that cannot be chosen.
+template <int kPerLane>
+__device__ int takeLargest(uint32_t (&open)[kPerLane], int count) {
+  int mine = 0;
+#pragma unroll 1
+  for (int pick = 0; pick < count; pick++) {
+    uint32_t best = 0;
+    int first = 0;
+    eachExpert<kPerLane>(
+        [&](int i, int offset) { first = open[i] > best ? offset : first, best = max(best, open[i]); });
+    const int chosen =
+        __reduce_min_sync(kAllLanes, best == __reduce_max_sync(kAllLanes, best) ? lane() + first : INT_MAX);
+    eachExpert<kPerLane>([&](int i, int offset) { open[i] = offset == chosen - lane() ? 0 : open[i]; });
+    if (pick == lane()) mine = chosen;
+  }
+  return mine;
+}
+
+// Lane i gets the ith chosen expert, and `scratch` every expert's score. The loads skip L1, since a kernel may route
+// before it has waited.
+template <int kPerLane>
+__device__ int choose(const Routing& routing, const float* logits, RoutingScratch& scratch) {
+  const auto each = [](auto visit) { eachExpert<kPerLane>(visit); };
+  const int held = routing.experts - lane();
+  const float* const biases = routing.bias.row<float>(0) + lane();
+  float scores[kPerLane], keys[kPerLane];
+  each([&](int i, int offset) {
+    scores[i] = offset < held ? __ldcg(logits + lane() + offset) : -INFINITY;
+    keys[i] = offset < held && routing.bias ? biases[offset] : 0;
+  });
+  if (routing.scores == Routing::softmax) {
+    applySoftmax(scores);
+  } else {
+    each([&](int i, int) { scores[i] = sigmoid(scores[i]); });
+  }
+  each([&](int i, int) { keys[i] = sortable(keys[i] + scores[i]); });
+  uint32_t allowed = ~0u;  // bit i is for the lane's ith expert
+  if (routing.groups.kept < routing.groups.count) {
+    publish(keys, scratch);
+    const uint32_t kept = keptGroups(routing, scratch);
+    const Divisor size(Divisor(routing.groups.count).divide(routing.experts).x);
+    allowed = 0;
+    each([&](int i, int offset) { allowed |= (kept >> size.divide(lane() + offset).x % kWarp & 1) << i; });
+  }
+  publish(scores, scratch);
+  uint32_t open[kPerLane];
+  each([&](int i, int offset) { open[i] = offset < held && allowed >> i & 1 ? orderedBits(keys[i]) : 0; });
+  return takeLargest(open, routing.chosen);
+}
 
 // Lane i gets the row's ith pick. The lanes from op.picks() on get no member.
 __device__ inline Pick route(const ExpertsOp& op, int row, RoutingScratch& scratch) {
   const Routing& routing = op.routing;
   const float* logits = op.logits.row<float>(row);
   const float sharedLogit = op.sharedLogit ? __ldcg(op.sharedLogit.row<float>(row)) : -INFINITY;
-  const int expert = routing.experts <= 4 * kWarp ? Router<4>(routing, logits).choose(scratch)
-                                                  : Router<kMostExperts / kWarp>(routing, logits).choose(scratch);
+  const int expert = routing.experts <= 4 * kWarp ? choose<4>(routing, logits, scratch)
+                                                  : choose<kMostExperts / kWarp>(routing, logits, scratch);
   const float score = lane() < routing.chosen ? scratch[expert] : 0;
   const float divisor = routing.normalize ? reduceLanes(score, Sum{}) + kScoreSumFloor : 1;
   if (lane() < routing.chosen) return {op.memberOf(expert), op.gain * routing.scale * __fdividef(score, divisor)};

@@ -1,10 +1,11 @@
 import { describe, expect } from "vitest";
 import { type ExpertsCase, expertsData, placeExperts } from "../../../src/bench/kernels/experts-case.js";
+import type { HostTensor } from "../../../src/bench/kernels/random.js";
 import { decodeStep } from "../../../src/program/build-step.js";
 import type { ExpertsOp } from "../../../src/program/ops.js";
 import { type Expected, expectRows, readRows } from "./compare.js";
 import { expertsReference } from "./experts-reference.js";
-import { DEVIATIONS } from "./numbers.js";
+import { DEVIATIONS, rowOf } from "./numbers.js";
 import { ROUTERS } from "./routers.js";
 import { type DefineCase, describeCase, type Needs, rememberLast } from "./targets.js";
 
@@ -21,6 +22,8 @@ const FORMATS: Format[] = [
   { weights: "row", quantize: true },
   { weights: "block", quantize: true },
   { weights: "vector", quantize: true },
+  { weights: "sparse", quantize: true },
+  { weights: "fp4", quantize: true },
   { weights: "f32", input: "f32" },
   { weights: "block", input: "f32" },
   { weights: "grouped" },
@@ -62,7 +65,9 @@ function cases(): ExpertsCase[] {
   return [
     ...small,
     ...[1, 4].map((rows) => ({ rows, ...qwen, weights: "block" as const })),
-    ...[200, 1100].map((rows) => ({ rows, ...qwen, weights: "block" as const, quantize: true, favoured: 1 })),
+    ...(["block", "sparse", "fp4"] as const).flatMap((weights) =>
+      [200, 1100].map((rows) => ({ rows, ...qwen, weights, quantize: true, favoured: 1 })),
+    ),
     { rows: 8, ...next, chosen: 16 },
     { rows: 300, ...next, quantize: true },
     { rows: 8, ...deepSeek },
@@ -83,11 +88,12 @@ const prepare = rememberLast((spec: ExpertsCase) => {
 });
 
 /** In deviations. FP8 inputs leave each value so much room that a small fault shows only over many. */
-function typicalError(rows: Float32Array[], expected: Expected[]) {
+function typicalError(rows: Float32Array[], expected: Expected[], residual?: HostTensor) {
   let [errors, allowed] = [0, 0];
   expected.forEach(({ values, tolerances = [] }, row) => {
+    const left = residual && rowOf(residual, row);
     for (let column = 0; column < values.length; column++) {
-      errors += (rows[row][column] - values[column]) ** 2;
+      errors += (rows[row][column] + (left?.[column] ?? 0) - values[column]) ** 2;
       allowed += tolerances[column] ** 2;
     }
   });
@@ -103,7 +109,10 @@ export function defineExpertsCases(define: DefineCase) {
         const op = placeExperts(bed, spec, data);
         bed.run([op], decodeStep(spec.rows), capture);
         expectRows(bed, op.output, spec.rows, (row) => expected[row]);
-        if (spec.quantize) expect(typicalError(readRows(bed, op.output, spec.rows), expected)).toBeLessThan(1.5);
+        if (!spec.quantize) return;
+        // Rounding a residual would outweigh the products' errors.
+        bed.run([{ ...op, residual: undefined }], decodeStep(spec.rows), capture);
+        expect(typicalError(readRows(bed, op.output, spec.rows), expected, data.residual)).toBeLessThan(1.5);
       });
     }
 

@@ -5,7 +5,9 @@
 namespace octavo::cuda::experts {
 namespace {
 
-bool quantizes(const ExpertsOp& op, const ExpertStack& stack) { return op.quantize && stack.weight.dtype == DType::f8; }
+bool quantizes(const ExpertsOp& op, const ExpertStack& stack) {
+  return op.quantize && stack.weight.dtype != DType::bf16 && hasWarpgroupProduct(stack.weight.dtype);
+}
 
 bool usesWarpgroups(const Context& context, const ExpertsOp& op, const ExpertStack& stack) {
   return context.hopper && (stack.weight.dtype == DType::bf16 || quantizes(op, stack));
@@ -55,7 +57,7 @@ struct Buffers {
     const int columns =
         roundUp(stack.weight.columns, stack.weight.dtype == DType::bf16 ? kTileRowBytes / 2 : kTileRowBytes);
     if (!quantizes(op, stack)) return {takeSlabs(columns * sizeof(bf16), kTileRowBytes), nullptr, columns};
-    return {takeSlabs(columns, kTileRowBytes), take<float>(slots_), columns};
+    return {takeSlabs(columns, kTileRowBytes), take<float>(slots_), columns, stack.weight.dtype == DType::fp4};
   }
 
   uintptr_t start_;

@@ -50,6 +50,9 @@ struct Slabs {
     return data + size_t(slab * slots + slot) * unsigned(rowBytes);
   }
 
+  // How far apart two bytes of a slot lie, if `bytes` is a multiple of a slab's.
+  __device__ size_t distance(unsigned bytes) const { return size_t(bytes) * unsigned(slots); }
+
   __device__ uint8_t* at(unsigned slot, unsigned byte) const {
     const int offset = slot % kSlotMultiple * rowBytes + (byte & rowBytes - 1);
     return run(byte >> (rowBytes == kTileRowBytes ? 7 : 6), slot - slot % kSlotMultiple) +
@@ -62,6 +65,9 @@ struct SlotInputs {
   Slabs slabs;
   float* scales;
   int columns;
+  bool forFp4 = false;  // each depth tile is in the order that FP4's decoder wants
+
+  __device__ int valueBytes() const { return scales ? sizeof(f8) : sizeof(bf16); }
 };
 
 // outputs = inputs · weightsᵀ in bf16, each batch with its member's rows of the stack. A gated product gives
@@ -79,8 +85,9 @@ struct GroupedProduct {
 
 using ProductLaunch = std::function<void(const GroupedProduct&, int mostBatches)>;
 
-// Hopper. The inputs have the weights' type, and a batch has at most kWidestBatch slots.
+// Hopper. The inputs are bf16 for bf16 weights and f8 for all others, and a batch has at most kWidestBatch slots.
 ProductLaunch compileWarpgroupProduct(Context& context, const ExpertStack& stack, bool gated);
+bool hasWarpgroupProduct(DType dtype);
 constexpr int kWidestBatch = 256;
 
 // Any card and any weights. The inputs are bf16, and a batch has at most kNarrowBatch slots.

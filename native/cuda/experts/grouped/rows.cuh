@@ -7,27 +7,6 @@ namespace octavo::cuda::experts {
 
 constexpr int kRowWarps = 4;
 constexpr int kRowThreads = kRowWarps * kWarp;
-constexpr int kRun = 8;
-
-using Values = Run<float, kRun>;
-
-__device__ inline Values widened(const void* source) {
-  const auto pairs = loadRun<kRun / 2>(static_cast<const uint32_t*>(source));
-  Values values;
-#pragma unroll
-  for (int i = 0; i < kRun; i += 2) {
-    const float2 pair = unpackPair(pairs[i / 2]);
-    values[i] = pair.x, values[i + 1] = pair.y;
-  }
-  return values;
-}
-
-__device__ inline float magnitudeOf(const Values& values) {
-  float largest = 0;
-#pragma unroll
-  for (int i = 0; i < kRun; i++) largest = fmaxf(largest, fabsf(values[i]));
-  return largest;
-}
 
 // Lane i gets the slot of the row's ith pick, or -1, and its weight. The loads skip L1, and so may come before a wait.
 struct SlotPick {
@@ -52,29 +31,47 @@ __device__ float quantizingFactor(const SlotInputs& inputs, float laneLargest, K
   return fastReciprocal(scale);
 }
 
-// A run in the inputs' type, ready for any number of slots.
+// A run in the inputs' type. The whole warp must make its runs, side by side, at once.
 class NarrowedRun {
  public:
-  __device__ NarrowedRun(const SlotInputs& inputs, Values values, float factor) : inputs_(inputs) {
-#pragma unroll
-    for (int i = 0; i < kRun; i += 2) {
-      const float low = values[i] * factor, high = values[i + 1] * factor;
-      pairs_[i / 2] = inputs.scales ? narrowPair(low, high) : packPair(low, high);
+  __device__ NarrowedRun(const SlotInputs& inputs, const Values& values, float factor) : quantized_(inputs.scales) {
+    const auto pair = [&](auto narrow, int i) -> uint32_t {
+      return narrow(values[2 * i] * factor, values[2 * i + 1] * factor);
+    };
+    if (!quantized_) {
+      words_ = {pair(packPair, 0), pair(packPair, 1), pair(packPair, 2), pair(packPair, 3)};
+      return;
     }
+    words_ = {pair(narrowPair, 0) | pair(narrowPair, 1) << 16, pair(narrowPair, 2) | pair(narrowPair, 3) << 16};
+    if (inputs.forFp4) tradeForFp4();
   }
 
-  __device__ void store(int slot, int column) const {
-    if (inputs_.scales) {
-      *reinterpret_cast<uint2*>(inputs_.slabs.at(slot, column)) = {pairs_[0] | pairs_[1] << 16,
-                                                                   pairs_[2] | pairs_[3] << 16};
+  // Where the `thread`th run of a slot goes.
+  __device__ static uint8_t* placeOf(const SlotInputs& inputs, int slot, int thread) {
+    const int fp4Column = thread / 16 * kScaleColumns + thread % 4 * 32 + takesOdd() * 16 + (thread & 8);
+    return inputs.slabs.at(slot, inputs.forFp4 ? fp4Column : thread * kRun * inputs.valueBytes());
+  }
+
+  __device__ void store(uint8_t* target) const {
+    if (quantized_) {
+      *reinterpret_cast<uint2*>(target) = {words_[0], words_[1]};
     } else {
-      *reinterpret_cast<Run<uint32_t, 4>*>(inputs_.slabs.at(slot, column * sizeof(bf16))) = pairs_;
+      *reinterpret_cast<PackedRun*>(target) = words_;
     }
   }
 
  private:
-  const SlotInputs& inputs_;
-  Run<uint32_t, 4> pairs_;
+  __device__ static bool takesOdd() { return lane() & 4; }
+
+  // In FP4's order (see placeForFp4), the even columns of two runs 32 apart are neighbours, and so are the odd ones.
+  __device__ void tradeForFp4() {
+    const uint32_t even = __byte_perm(words_[0], words_[1], 0x6420), odd = __byte_perm(words_[0], words_[1], 0x7531);
+    const uint32_t received = __shfl_xor_sync(kAllLanes, takesOdd() ? even : odd, 4);
+    words_ = {takesOdd() ? received : even, takesOdd() ? odd : received};
+  }
+
+  const bool quantized_;
+  PackedRun words_;
 };
 
 constexpr int kDispatchRuns = 2;
@@ -98,14 +95,12 @@ static __global__ void __launch_bounds__(kMostDispatchThreads)
   letNextKernelStart();  // no earlier, as it reads the plan at once
   if (!live) return;
   float2 totals{};  // the sum of squares, and the largest magnitude
-  Run<uint32_t, 4> token[kDispatchRuns] = {};
-  eachRun(op.input.columns, [&](int run, int column) {
-    token[run] = loadRun<4>(reinterpret_cast<const uint32_t*>(op.input.row<bf16>(row) + column));
-  });
+  PackedRun token[kDispatchRuns] = {};
+  eachRun(op.input.columns, [&](int run, int column) { token[run] = loadPacked(op.input.row<bf16>(row) + column); });
   const SlotPick pick(op, plan, row);
 #pragma unroll
   for (int i = 0; i < kDispatchRuns * kRun; i++) {
-    const float input = widened(&token[i / kRun])[i % kRun];
+    const float input = widened(token[i / kRun])[i % kRun];
     totals = {fmaf(input, input, totals.x), fmaxf(totals.y, fabsf(values[i / kRun][i % kRun] *= input))};
   }
   totals = reduceBlock(totals, [](float2 a, float2 b) { return float2{a.x + b.x, fmaxf(a.y, b.y)}; });
@@ -116,41 +111,56 @@ static __global__ void __launch_bounds__(kMostDispatchThreads)
 
   const NarrowedRun runs[kDispatchRuns] = {{inputs, values[0], factor}, {inputs, values[1], factor}};
   for (uint32_t left = __ballot_sync(kAllLanes, pick.slot >= 0); left; left &= left - 1) {
-    const int slot = __shfl_sync(kAllLanes, pick.slot, __ffs(left) - 1);
-    eachRun(inputs.columns, [&](int run, int column) { runs[run].store(slot, column); });
+    uint8_t* const target =
+        NarrowedRun::placeOf(inputs, __shfl_sync(kAllLanes, pick.slot, __ffs(left) - 1), threadIdx.x);
+    const size_t step = inputs.slabs.distance(blockDim.x * kRun * inputs.valueBytes());
+    eachRun(inputs.columns, [&](int run, int) { runs[run].store(target + run * step); });
   }
 }
 
-// A warp turns a slot of the first product's outputs into the second's inputs. It measures the pieces of a row
-// from the last to the first, which is then still in its registers.
+// A warp turns a slot of the first product's outputs into the second's inputs. The last slots come first, as L2 still
+// has them. It measures the pieces of a row from the last to the first, which is then still in its registers.
 static __global__ void __launch_bounds__(kRowThreads, 8)
     prepareInner(Plan plan, Slabs inner, int columns, SlotInputs inputs) {
-  constexpr int kInFlight = 4, kPieceColumns = kInFlight * kWarp * kRun;
+  constexpr int kInFlight = 8, kWarpColumns = kWarp * kRun, kPieceColumns = kInFlight * kWarpColumns;
   letNextKernelStart();
   const int slots = __ldcg(&plan.totals->slots);
   awaitEarlierKernels();
-  for (int slot = blockIdx.x * kRowWarps + threadIdx.x / kWarp; slot < slots; slot += gridDim.x * kRowWarps) {
-    Run<uint32_t, 4> piece[kInFlight];
+  for (int slot = slots - 1 - blockIdx.x * kRowWarps - uniform(threadIdx.x / kWarp); slot >= 0;
+       slot -= gridDim.x * kRowWarps) {
+    PackedRun piece[kInFlight];
     const auto eachRun = [&](int first, auto visit) {
 #pragma unroll
-      for (int i = 0; i < kInFlight; i++) visit(piece[i], first + (i * kWarp + lane()) * kRun);
+      for (int i = 0; i < kInFlight; i++) {
+        if (first + i * kWarpColumns >= inputs.columns) break;
+        visit(piece[i], first + i * kWarpColumns);
+      }
     };
-    const auto load = [&](auto& run, int column) {
+    const uint8_t* const source = inner.at(slot, lane() * sizeof(PackedRun));
+    const auto load = [&](PackedRun& run, int first) {
       run = {};
-      if (column < columns) run = loadRun<4>(reinterpret_cast<uint32_t*>(inner.at(slot, column * sizeof(bf16))));
+      if (first + lane() * kRun < columns) run = loadPacked(source + inner.distance(first * sizeof(bf16)));
     };
-    float largest = 0;
+    __nv_bfloat162 largest{};
 #pragma unroll 1
     for (int first = (inputs.columns - 1) / kPieceColumns * kPieceColumns; first >= 0; first -= kPieceColumns) {
       eachRun(first, load);
-      eachRun(first, [&](const auto& run, int) { largest = fmaxf(largest, magnitudeOf(widened(&run))); });
+      eachRun(first, [&](const PackedRun& run, int) {
+#pragma unroll
+        for (int i = 0; i < kRun / 2; i++)
+          largest = __hmax2(largest, __habs2(reinterpret_cast<const __nv_bfloat162&>(run[i])));
+      });
     }
-    const float factor = quantizingFactor(inputs, largest, [&](float scale) { inputs.scales[slot] = scale; });
+    const float factor =
+        quantizingFactor(inputs, __hmax(largest.x, largest.y), [&](float scale) { inputs.scales[slot] = scale; });
+    uint8_t* const target = NarrowedRun::placeOf(inputs, slot, lane());
 #pragma unroll 1
     for (int first = 0; first < inputs.columns; first += kPieceColumns) {
       if (first > 0) eachRun(first, load);
-      eachRun(first, [&](const auto& run, int column) {
-        if (column < inputs.columns) NarrowedRun(inputs, widened(&run), factor).store(slot, column);
+      eachRun(first, [&](const PackedRun& run, int column) {
+        const NarrowedRun narrowed(inputs, widened(run), factor);
+        if (column + lane() * kRun < inputs.columns)
+          narrowed.store(target + inputs.slabs.distance(column * inputs.valueBytes()));
       });
     }
   }
@@ -167,20 +177,19 @@ static __global__ void __launch_bounds__(kRowThreads, 8)
   if (!live) return awaitEarlierKernels();
   const SlotPick pick(op, plan, row);
   awaitEarlierKernels();
-  Values sums = op.residual && inside ? widened(op.residual.row<bf16>(row) + column) : Values{};
+  Values sums = op.residual && inside ? widened(loadPacked(op.residual.row<bf16>(row) + column)) : Values{};
 #pragma unroll 1
   for (int first = 0; first < op.picks(); first += kInFlight) {
-    Run<uint32_t, 4> terms[kInFlight] = {};
+    PackedRun terms[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; i++) {
       const int slot = __shfl_sync(kAllLanes, pick.slot, first + i);
-      if (slot >= 0 && inside)
-        terms[i] = loadRun<4>(reinterpret_cast<uint32_t*>(products.at(slot, column * sizeof(bf16))));
+      if (slot >= 0 && inside) terms[i] = loadPacked(products.at(slot, column * sizeof(bf16)));
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; i++) {
       const float factor = __shfl_sync(kAllLanes, pick.weight, first + i);
-      const Values term = widened(&terms[i]);
+      const Values term = widened(terms[i]);
 #pragma unroll
       for (int j = 0; j < kRun; j++) sums[j] = fmaf(factor, term[j], sums[j]);
     }

@@ -1,0 +1,52 @@
+// Sizes the wgmma product's ring and grid for its batches.
+#include "cuda/experts/grouped/warpgroup/ring.cuh"
+#include "cuda/linear/weight_tile.cuh"
+#include "cuda/tensor_map.h"
+
+namespace octavo::cuda::experts {
+
+namespace {
+
+auto kernelsFor(DType dtype) {
+  return dtype == DType::bf16       ? warpgroupKernel<bf16>
+         : dtype == DType::f8       ? warpgroupKernel<f8>
+         : dtype == DType::sparseF8 ? warpgroupKernel<SparseF8>
+         : dtype == DType::fp4      ? warpgroupKernel<Fp4>
+                                    : nullptr;
+}
+
+}  // namespace
+
+bool hasWarpgroupProduct(DType dtype) { return kernelsFor(dtype); }
+
+ProductLaunch compileWarpgroupProduct(Context& context, const ExpertStack& stack, bool gated) {
+  const auto& [weight, scales] = stack;
+  const auto kernelFor = kernelsFor(weight.dtype);
+  const auto narrowKernel = context.load(kernelFor(gated, false)), wideKernel = context.load(kernelFor(gated, true));
+  const int tileBytes = tileBytesOf(weight.dtype), tableBytes = weight.dtype == DType::fp4 ? sizeof(Fp4Table) : 0;
+  const size_t streamBytes = size_t(tilesAlongK(weight.dtype, weight.columns)) * tileBytes;
+  const CUtensorMap weightMap = makeTensorMap(
+      weight.data, CU_TENSOR_MAP_DATA_TYPE_UINT64, {streamBytes / sizeof(uint64_t), size_t(weight.rows / kTileRows)},
+      streamBytes, {tileBytes / sizeof(uint64_t), kBlockTiles}, CU_TENSOR_MAP_SWIZZLE_NONE);
+  const int stageScales = !scaledByDepth(scales)                      ? 0
+                          : scales.granularity == WeightScales::block ? kBlockRows / kRowGroup
+                                                                      : kBlockRows;
+
+  return [=, &context](const GroupedProduct& product, int) {
+    const bool wide = product.plan.batchSlots > kNarrowBatch;
+    const bool pairs = wide && product.rowBlocks() % 2 == 0 && context.multiprocessors % 2 == 0;
+    const int stageBytes = kBlockTiles * tileBytes + product.plan.batchSlots * kTileRowBytes;
+    WarpgroupParameters parameters{weightMap, product, stageBytes, 0, pairs ? 2 : 1, stageScales};
+    // Two narrow blocks on a multiprocessor keep more weights in flight than one with a deeper ring.
+    Grid grid = context.oneBlockEach(warpgroupThreads(wide));
+    if (wide) grid.sharedBytes = context.sharedBytesPerBlock;
+    if (!wide) grid.blocks.x *= 2;
+    grid.cluster = parameters.sharers;
+    const int ringBytes = grid.sharedBytes - kConsumers * (parameters.outputBytes() + parameters.slotScaleBytes()) -
+                          sizeof(RingBarriers) - tableBytes;
+    parameters.stages = std::min<int>(kMostRingStages, ringBytes / (stageBytes + stageScales * sizeof(float)));
+    context.launch(wide ? wideKernel : narrowKernel, grid, parameters);
+  };
+}
+
+}  // namespace octavo::cuda::experts
