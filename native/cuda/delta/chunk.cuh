@@ -1,8 +1,9 @@
 // The chunked form. With G the running sum of a chunk's log decays, P(X)ij = Σd Xid · Kjd · e^(Gid − Gjd), and
 // T = (I + diag(β) · strictLower(P(K)))⁻¹ · diag(β), a chunk of 64 rows does this to the state S before it:
 //
-//     D = T·V − T·(K ⊙ e^G) · S       O = (Q ⊙ e^G) · S + lower(P(Q)) · D       S ← e^Glast · S + (K ⊙ e^(Glast − G))ᵀ
-//     · D
+//     D = T·V − T·(K ⊙ e^G) · S
+//     O = (Q ⊙ e^G) · S + lower(P(Q)) · D
+//     S ← e^Glast · S + (K ⊙ e^(Glast − G))ᵀ · D
 //
 // prepare.cu works out all that does not depend on S, for every chunk at once. scan.cu then takes the chunks in order.
 // A scan fills few multiprocessors, so on Hopper it runs beside the preparation, and takes each chunk when it is ready.
@@ -10,6 +11,7 @@
 
 #include "cuda/delta/gates.cuh"
 #include "cuda/delta/kernels.h"
+#include "cuda/delta/slot.cuh"
 #include "cuda/ptx.cuh"
 
 namespace octavo::cuda {

@@ -80,6 +80,8 @@ class Finisher {
       if (chunk + task_.stages < task_.chunks) fill(cursor.stage, chunk + task_.stages);
       finish(chunk, outputs, squares, factors);
     }
+    // By now every scanner has read the age that this may replace.
+    if (thread_ == 0) Deferred<kSize>::of(op_, task_.savedSlot(), task_.head).age = 0;
     awaitEarlierKernels();
   }
 

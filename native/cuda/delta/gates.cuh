@@ -32,14 +32,4 @@ __device__ float lengthFactor(int part, float squares) {
   return rsqrtf((squares + kDeltaLengthEpsilon) * (part == kDeltaQuery ? kSize : 1));
 }
 
-template <int kSize>
-__device__ bf16* recentInput(const DeltaOp& op, int slot, int head, int row, int part) {
-  return op.recentInputs.row<bf16>(slot) + ((head * kDeltaRecentRows + row) * kDeltaParts + part) * kSize;
-}
-
-template <int kSize>
-__device__ float* stateOf(const DeltaOp& op, int slot, int head) {
-  return op.states.row<float>(slot) + head * kSize * kSize;
-}
-
 }  // namespace octavo::cuda

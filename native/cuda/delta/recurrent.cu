@@ -1,6 +1,7 @@
 // The recurrent form. A block holds one head's state in registers, and takes the sequence's rows one by one.
 #include "cuda/delta/gates.cuh"
 #include "cuda/delta/kernels.h"
+#include "cuda/delta/slot.cuh"
 #include "cuda/reduce.cuh"
 
 namespace octavo::cuda {
@@ -8,7 +9,7 @@ namespace {
 
 constexpr int kWarps = 8;
 // Besides its share of the state, each of the first warps has one input to prepare: a convolved part, or one of these.
-enum Role { kDecays = kDeltaParts, kBeta, kOutput };
+enum Role { kDecays = kDeltaParts, kBeta, kOutput, kDeferred };
 
 struct Parameters {
   DeltaOp op;
@@ -34,6 +35,11 @@ class Recurrence {
   struct Shared {
     // For each role: the taps; or the decays' biases and then decayLog; or the norm's gains.
     Four weights[kOutput + 1][kDeltaTaps][kWarp];
+    Update<kSize> deferred[kDeltaDeferredRows];
+    alignas(16) Raw recent[kDeltaRecentRows][kDeltaParts][kAcross];
+    int savedSlots[kMaxDrafts + 1];
+    int deferredCount;
+    unsigned savedAge;
     Prepared rows[2];  // one is written while the other is still read
     // The decayed state's products with the key and the query, in parts.
     Four recalled[kDown][kAcross], answered[kDown][kAcross];
@@ -44,15 +50,21 @@ class Recurrence {
 
   __device__ void run(int firstRow) {
     const int firstSaved = sequence_.rowCount - sequence_.savedStateCount;
-    const int savedSlots = step_.at(sequence_.savedStates)[min(lane_, sequence_.savedStateCount - 1)];
+    const int* savedSlots = step_.at(sequence_.savedStates);
+    if (threadIdx.x < sequence_.savedStateCount)
+      copyWord(sharedAddress(shared_.savedSlots + threadIdx.x), savedSlots + threadIdx.x);
     copyWeights();
     if (firstRow > 0) awaitEarlierKernels();
-    restore(firstRow > 0 ? savedSlotAfter(step_, sequence_, firstRow - 1) : sequence_.state);
+    const int slot = firstRow > 0 ? savedSlotAfter(step_, sequence_, firstRow - 1) : sequence_.state;
+    if (role_ == kDeferred) copyDeferred(slot, sequence_.rowCount == 1 && savedSlots[0] == slot);
+    restore(slot);
     const Tensor& input = inputTensor();
     const bf16* source = input.row<bf16>(sequence_.firstRow + firstRow) + inputColumn();
+    awaitAllCopies();
+    __syncthreads();
     awaitEarlierKernels();
     Raw next = fetchAround(source);
-    awaitAllCopies();
+    catchUp();
     for (int row = firstRow; row < sequence_.rowCount; row++) {
       const Raw raw = takesOneValue() ? spreadOne(next, source) : next;
       if (row + 1 < sequence_.rowCount) source += input.stride;
@@ -61,10 +73,13 @@ class Recurrence {
       prepare(prepared, raw);
       __syncthreads();
       decayAndRead(prepared);
+      // Between the barriers, no warp is convolving.
+      const int savedSlot = shared_.savedSlots[max(row - firstSaved, 0)];
+      if (row >= firstSaved && movesRecent()) *recentIn(savedSlot) = *ownRecent();
       __syncthreads();
       const Four change = write(prepared);
       if (role_ == kOutput) finish(row, prepared, change, widen(raw));
-      if (row >= firstSaved) save(__shfl_sync(kAllLanes, savedSlots, row - firstSaved));
+      if (row >= firstSaved) save(savedSlot, prepared, change);
     }
   }
 
@@ -74,32 +89,68 @@ class Recurrence {
     return {low.x, low.y, high.x, high.y};
   }
 
-  __device__ Run<float, kKeyRun> ownKeys(const Prepared& prepared, int role, int first) const {
-    return loadRun<kKeyRun>(reinterpret_cast<const float*>(prepared.vectors[role]) + down_ * kKeys + first);
+  __device__ Run<float, kKeyRun> ownKeys(const void* vector, int first) const {
+    return loadRun<kKeyRun>(static_cast<const float*>(vector) + down_ * kKeys + first);
+  }
+  // Or a slot's addresses would be worked out before the rows, and spilt.
+  __device__ int headAnew() const {
+    int head = head_;
+    asm volatile("" : "+r"(head));
+    return head;
   }
   __device__ Four* stateIn(int slot) const {
-    return reinterpret_cast<Four*>(stateOf<kSize>(op_, slot, head_)) + down_ * kKeys * kAcross + across_;
+    return reinterpret_cast<Four*>(stateOf<kSize>(op_, slot, headAnew())) + down_ * kKeys * kAcross + across_;
   }
-  __device__ Raw& recentIn(int slot, int row) const {
-    return reinterpret_cast<Raw*>(recentInput<kSize>(op_, slot, head_, row, role_))[across_];
+  __device__ uint4* recentIn(int slot) const {
+    return reinterpret_cast<uint4*>(recentInput<kSize>(op_, slot, headAnew(), 0, 0)) + threadIdx.x;
   }
+  __device__ uint4* ownRecent() const { return reinterpret_cast<uint4*>(shared_.recent) + threadIdx.x; }
+  __device__ static bool movesRecent() { return threadIdx.x < sizeof(Shared::recent) / sizeof(uint4); }
 
   __device__ void restore(int slot) {
+    if (movesRecent()) copyOrZero(sharedAddress(ownRecent()), recentIn(max(slot, 0)), slot >= 0);
     if (slot < 0) return;
-#pragma unroll
-    for (int row = 0; role_ < kDeltaParts && row < kDeltaRecentRows; row++) recent_[row] = recentIn(slot, row);
     const Four* state = stateIn(slot);
 #pragma unroll
     for (int i = 0; i < kKeys; i++) state_[i] = state[i * kAcross];
   }
 
-  __device__ void save(int slot) const {
-    Four* state = stateIn(slot);
+  __device__ void copyDeferred(int slot, bool inPlace) const {
+    const auto& deferred = Deferred<kSize>::of(op_, max(slot, 0), head_);
+    const unsigned age = slot < 0 ? 0 : deferred.age, count = deferred.countAt(age, head_);
+    if (lane_ == 0) shared_.deferredCount = count, shared_.savedAge = inPlace ? age + 1 : 0;
+    for (int byte = lane_ * sizeof(Four); byte < count * sizeof(Update<kSize>); byte += kWarp * sizeof(Four)) {
+      copyOrZero(sharedAddress(shared_.deferred) + byte, reinterpret_cast<const char*>(deferred.updates) + byte);
+    }
+  }
+
+  __device__ void catchUp() {
+#pragma unroll 1
+    for (int index = 0; index < shared_.deferredCount; index++) {
+      const Update<kSize>& update = shared_.deferred[index];
 #pragma unroll
-    for (int i = 0; holdsState_ && i < kKeys; i++) state[i * kAcross] = state_[i];
-    if (role_ >= kDeltaParts || lane_ >= kAcross) return;
+      for (int first = 0; first < kKeys; first += kKeyRun) {
+        const auto decays = ownKeys(update.decays, first);
 #pragma unroll
-    for (int row = 0; row < kDeltaRecentRows; row++) recentIn(slot, row) = recent_[row];
+        for (int i = 0; i < 4 * kKeyRun; i++) state_[first + i / 4][i % 4] *= decays[i / 4];
+      }
+      addChange(update.keys, loadRun<4>(update.changes + 4 * across_));
+    }
+  }
+
+  __device__ void save(int slot, const Prepared& prepared, const Four& change) const {
+    auto& deferred = Deferred<kSize>::of(op_, slot, headAnew());
+    if (threadIdx.x == 0) deferred.age = shared_.savedAge;
+    if (const int count = deferred.countAt(shared_.savedAge, head_); count == 0) {
+      Four* state = stateIn(slot);
+#pragma unroll
+      for (int i = 0; holdsState_ && i < kKeys; i++) state[i * kAcross] = state_[i];
+    } else if (role_ == kDeferred && lane_ < kAcross) {
+      Update<kSize>& update = deferred.updates[count - 1];
+      storeRun(update.decays + 4 * across_, prepared.vectors[kDecays][across_]);
+      storeRun(update.keys + 4 * across_, prepared.vectors[kDeltaKey][across_]);
+      storeRun(update.changes + 4 * across_, change);
+    }
   }
 
   __device__ bool takesOneValue() const { return role_ == kBeta || (role_ == kDecays && !op_.decaysByChannel()); }
@@ -160,8 +211,11 @@ class Recurrence {
   }
 
   __device__ Four convolve(Raw raw) {
-    const Four rows[] = {widen(recent_[0]), widen(recent_[1]), widen(recent_[2]), widen(raw)};
-    recent_[0] = recent_[1], recent_[1] = recent_[2], recent_[2] = raw;
+    const auto recent = [&](int row) -> Raw& { return shared_.recent[row][role_][across_]; };
+    const Raw raws[] = {recent(0), recent(1), recent(2), raw};
+    __syncwarp();
+    if (lane_ < kAcross) recent(0) = raws[1], recent(1) = raws[2], recent(2) = raw;
+    const Four rows[] = {widen(raws[0]), widen(raws[1]), widen(raws[2]), widen(raw)};
     Four values;
     float squares = 0;
 #pragma unroll
@@ -183,7 +237,7 @@ class Recurrence {
     Four recalled = {}, answered = {};
 #pragma unroll
     for (int first = 0; first < kKeys; first += kKeyRun) {
-      const auto own = [&](int role) { return ownKeys(prepared, role, first); };
+      const auto own = [&](int role) { return ownKeys(prepared.vectors[role], first); };
       const auto decays = own(kDecays), keys = own(kDeltaKey), queries = own(kDeltaQuery);
 #pragma unroll
       for (int i = 0; i < 4 * kKeyRun; i++) {
@@ -206,18 +260,25 @@ class Recurrence {
     return sum;
   }
 
+  __device__ void addChange(const void* keyVector, const Four& change) {
+#pragma unroll
+    for (int first = 0; first < kKeys; first += kKeyRun) {
+      const auto keys = ownKeys(keyVector, first);
+#pragma unroll
+      for (int i = 0; i < 4 * kKeyRun; i++) {
+        float& value = state_[first + i / 4][i % 4];
+        value = fmaf(keys[i / 4], change[i % 4], value);
+      }
+    }
+  }
+
   // Returns the change, which the key writes into the state.
   __device__ Four write(const Prepared& prepared) {
     const Four values = prepared.vectors[kDeltaValue][across_];
     Four change = sumDown(shared_.recalled);
 #pragma unroll
     for (int i = 0; i < 4; i++) change[i] = prepared.beta * (values[i] - change[i]);
-#pragma unroll
-    for (int first = 0; first < kKeys; first += kKeyRun) {
-      const auto keys = ownKeys(prepared, kDeltaKey, first);
-#pragma unroll
-      for (int i = 0; i < 4 * kKeyRun; i++) state_[first + i / 4][i % 4] += keys[i / 4] * change[i % 4];
-    }
+    addChange(prepared.vectors[kDeltaKey], change);
     return change;
   }
 
@@ -249,8 +310,8 @@ class Recurrence {
   const int role_ = uniform(threadIdx.x / kWarp), lane_ = threadIdx.x % kWarp;
   const int across_ = threadIdx.x % kAcross, down_ = threadIdx.x / kAcross % kDown;
   const bool holdsState_ = kAcross == kWarp || threadIdx.x < kAcross * kDown;  // a small head leaves threads over
+
   Four state_[kKeys] = {};
-  Raw recent_[kDeltaRecentRows] = {};
 };
 
 template <int kSize>

@@ -32,6 +32,22 @@ __device__ void decay(float (&state)[kSize / 8][4], const float* decays, bool by
   }
 }
 
+template <int kSize>
+__device__ void catchUp(float (&state)[kSize / 8][4], const Deferred<kSize>& deferred, int head, int warp) {
+  const int lane = threadIdx.x % kWarp, count = deferred.countAt(deferred.age, head);
+#pragma unroll 1
+  for (const Update<kSize>* update = deferred.updates; update < deferred.updates + count; update++) {
+    const float* changes = update->changes + warp * kFragmentSize + lane / 4;
+    decay<kSize>(state, update->decays, true);
+#pragma unroll
+    for (int run = 0; run < kSize / 8; run++) {
+      const auto keys = loadRun<2>(update->keys + 8 * run + lane % 4 * 2);
+#pragma unroll
+      for (int i = 0; i < 4; i++) state[run][i] = fmaf(keys[i % 2], changes[i / 2 * 8], state[run][i]);
+    }
+  }
+}
+
 template <int kSize, typename Products>
 __device__ void scanChunk(float (&state)[kSize / 8][4], PreparedChunk<kSize>& chunk, int warp, bool byChannel) {
   float change[kChunkRows / 8][4], output[kChunkRows / 8][4] = {};
@@ -71,7 +87,10 @@ __device__ void scanChunks(const ScanTask<kSize>& task) {
     for (int i = 0; i < kSize / 2; i++) body(state[i / 4][i % 4], first[(i / 4 * 8 + i % 2) * kSize + i / 2 % 2 * 8]);
   };
   const int slot = task.sequence().state, savedSlot = task.savedSlot();
-  if (slot >= 0) forEachValue(slot, [](float& held, float& stored) { held = stored; });
+  if (slot >= 0) {
+    forEachValue(slot, [](float& held, float& stored) { held = stored; });
+    catchUp(state, Deferred<kSize>::of(task.op, slot, task.head), task.head, warp);
+  }
   RingCursor cursor;
   for (int chunk = 0; chunk < task.chunks; chunk++, cursor.advance(task.stages)) {
     task.shared.loaded[cursor.stage].wait(cursor.parity);

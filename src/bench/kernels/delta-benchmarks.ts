@@ -1,5 +1,6 @@
 import type { DeviceOptions } from "../../program/addon.js";
 import { buildStep } from "../../program/build-step.js";
+import { DELTA_DEFERRED_ROWS } from "../../program/ops.js";
 import { tensorBytes } from "../../program/tensors.js";
 import { type Benchmark, ROTATION_BYTES, type Workload } from "./benchmarks.js";
 import { type DeltaCase, placeDelta, reserveDeltaSlots } from "./delta-case.js";
@@ -21,7 +22,7 @@ const SUITES: Record<DeviceOptions["kind"], { shapes: DeltaCase[]; batches: Batc
 /** Enough to hide the start of a step. */
 const FEWEST_COPIES = 4;
 
-function deltaBenchmark(spec: DeltaCase, [sequences, rows]: Batch): Benchmark {
+function deltaBenchmark(kind: DeviceOptions["kind"], spec: DeltaCase, [sequences, rows]: Batch): Benchmark {
   const runs = Array.from({ length: sequences }, (_, slot) => ({
     stream: slot,
     position: 0,
@@ -31,8 +32,8 @@ function deltaBenchmark(spec: DeltaCase, [sequences, rows]: Batch): Benchmark {
   }));
   const place = (bed: Testbed): Workload => {
     const op = placeDelta(bed, spec, reserveDeltaSlots(bed, spec, sequences), runs);
-    const stateBytes = tensorBytes(op.states);
-    const bytes = 2 * stateBytes + tensorBytes(op.queries) + tensorBytes(op.output);
+    const writtenShare = kind === "cuda" && rows === 1 ? 1 / (DELTA_DEFERRED_ROWS + 1) : 1;
+    const bytes = (1 + writtenShare) * tensorBytes(op.states) + tensorBytes(op.queries) + tensorBytes(op.output);
     const length = Math.max(FEWEST_COPIES, Math.ceil(ROTATION_BYTES / bytes));
     return {
       ops: Array.from({ length }, () => ({ ...op, ...reserveDeltaSlots(bed, spec, sequences) })),
@@ -48,5 +49,5 @@ function deltaBenchmark(spec: DeltaCase, [sequences, rows]: Batch): Benchmark {
 
 export function deltaBenchmarks(kind: DeviceOptions["kind"]): Benchmark[] {
   const { shapes, batches } = SUITES[kind];
-  return shapes.flatMap((shape) => batches.map((batch) => deltaBenchmark(shape, batch)));
+  return shapes.flatMap((shape) => batches.map((batch) => deltaBenchmark(kind, shape, batch)));
 }

@@ -36,6 +36,16 @@ const SCHEDULES = {
     [run(2, 11, 3, 9, 2, 3), run(0, 2, 1, 0, 13), run(1, 3, 1, 10, 10)],
     [run(0, 2, 2, 0, 0), run(2, 13, 1, 2, 2)],
   ],
+  /** Updates that were deferred in place reach each kind of step that may follow. */
+  decoding: [
+    [run(0, 0, 3, -1, 0), run(1, 0, 1, -1, 1), run(2, 0, 2, -1, 2)],
+    ...range(0, 5).map((step) => [run(0, 3 + step, 1, 0, 0), run(1, 1 + step, 1, 1, 1), run(2, 2 + step, 1, 2, 2)]),
+    [run(0, 9, 1, 0, 3), run(1, 7, 3, 1, 4, 1)],
+    [run(0, 9, 1, 0, 0), run(0, 10, 1, 3, 3), run(1, 10, 1, 1, 1)],
+    [run(0, 10, 70, 0, 5), run(2, 8, 20, 2, 2), run(1, 11, 30, 1, 1, 4)],
+    [run(0, 80, 1, 5, 5), run(2, 28, 1, 2, 2), run(1, 40, 1, 1, 1)],
+    [run(0, 81, 2, 5, 5), run(2, 29, 2, 2, 2), run(1, 41, 2, 1, 1)],
+  ],
   /** Long and short runs share steps, and long ones too save several states. */
   mixed: [
     [run(0, 0, 200, -1, 0), run(1, 0, 1, -1, 1), run(2, 0, 71, -1, ...range(2, 9)), run(1, 0, 19, -1, 10, 11)],
@@ -53,6 +63,7 @@ const CASES: Case[] = [
       ["lengths1to130", { keyHeads: 1, heads: 3, headSize, kda }],
       ["length4096", { keyHeads: 1, heads: 2, headSize, kda }],
       ["drafts", { keyHeads: 2, heads: 4, headSize, kda, deadRows: 3 }],
+      ["decoding", { keyHeads: 2, heads: 4, headSize, kda }],
       ["mixed", { keyHeads: kda ? 4 : 2, heads: 4, headSize, kda, deadRows: 2 }],
     ]),
   ),
@@ -61,9 +72,15 @@ const CASES: Case[] = [
   ["drafts", { keyHeads: 3, heads: 3, headSize: 16, kda: true, activations: "f32" }],
 ];
 
-/** The length of its stream that each saved slot holds. */
-function savesOf({ stream, position, rows, savedStates }: DeltaRun) {
-  return savedStates.map((slot, index) => ({ slot, stream, length: position + rows - savedStates.length + index + 1 }));
+/** The length of its stream that each saved slot holds, and whether its last rows may be deferred. */
+function savesOf({ stream, position, rows, state, savedStates }: DeltaRun) {
+  const firstLength = position + rows - savedStates.length + 1;
+  return savedStates.map((slot, index) => ({
+    slot,
+    stream,
+    length: firstLength + index,
+    lags: rows === 1 && slot === state,
+  }));
 }
 
 const prepare = rememberLast(([schedule, spec]: Case) => {
@@ -90,25 +107,27 @@ export function defineDeltaCases(define: DefineCase, recurrent = false) {
         const slots = reserveDeltaSlots(bed, spec, slotCount);
         for (const tensor of Object.values(slots)) bed.write(tensor);
         const held = new Map<number, Sized>();
+        const { graphs } = bed.device.traits();
         let share = FP32_SHARE;
         const within = ({ values, sizes }: Sized) => ({ values, tolerances: sizes.map((size) => size * share) });
         for (const [index, runs] of SCHEDULES[schedule].entries()) {
           const short = runs.every(({ rows }) => rows <= MOST_CAPTURED_ROWS);
-          if (!short && !recurrent && bed.device.traits().graphs) share = CHUNKED_SHARE;
+          if (!short && !recurrent && graphs) share = CHUNKED_SHARE;
           const op = placeDelta(bed, spec, slots, runs);
           bed.run([op], buildStep(runs), capture && short);
           const rows = runs.flatMap(({ stream, position, rows }) =>
             streams[stream].outputs.slice(position, position + rows),
           );
           expectRows(bed, op.output, rows.length, (row) => within(rows[row]), { label: `step ${index}` });
-          for (const { slot, stream, length } of runs.flatMap(savesOf)) {
-            held.set(slot, streams[stream].states.get(length) as Sized);
+          for (const { slot, stream, length, lags } of runs.flatMap(savesOf)) {
+            const { values, sizes } = streams[stream].states.get(length) as Sized;
+            held.set(slot, { values, sizes: lags && graphs ? sizes.map(() => NaN) : sizes });
           }
           expectRows(bed, slots.states, held.size, (slot) => within(held.get(slot) as Sized), {
             label: `states after step ${index}`,
           });
         }
-        readRows(bed, slots.recentInputs, 0);
+        for (const tensor of [slots.recentInputs, slots.deferred]) readRows(bed, tensor, 0);
       });
     }
   });
