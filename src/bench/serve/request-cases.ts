@@ -80,6 +80,15 @@ function nextTurn(count: number): RequestCase {
   return { name: `Turn ${count} of a chat`, path: CHAT, make };
 }
 
+function sharedPrefix(count: number, length: number): RequestCase {
+  const make = (): Round => {
+    const prefix = tokens(length);
+    const body = (): object => ({ prompt: [...prefix, ...tokens(8)], stream: true });
+    return { earlier: body(), bodies: list(count, body) };
+  };
+  return { name: `${count} streams share a prefix of ${spelled(length)}`, path: COMPLETIONS, make };
+}
+
 const ROUTES: [name: string, path: string, prompt: () => object][] = [
   ["Completions", COMPLETIONS, () => ({ prompt: tokens(8) })],
   ["Chat", CHAT, () => ({ messages: turns(1) })],
@@ -127,6 +136,7 @@ export const REQUEST_CASES: readonly RequestCase[] = [
   ...[1, 100, 1000].map((count) =>
     chat(`Known schema, ${spelled(count)} at once`, () => ({ response_format: listFormat() }), { count, known: true }),
   ),
+  sharedPrefix(100, 4000),
   nextTurn(20),
   nextTurn(200),
   ...[10_000, 100_000].flatMap((length) => [
