@@ -78,7 +78,7 @@ export class Scheduler {
 
   /**
    * Waits for the masks of the newest batch, once all earlier ones are complete. A sequence whose mask misses the
-   * deadline draws nothing in this step, and sits out the next ones until the mask has come.
+   * deadline draws nothing in this step. It tries again in the next, and then sits out until the mask has come.
    */
   collectMasks(batch: Batch, deadline: number): void {
     for (const chunk of batch.masked) {
@@ -87,7 +87,8 @@ export class Scheduler {
         chunk.masks?.waitForMask(sequence.drawn, deadline);
         if (chunk.masks?.hasMask(sequence.drawn)) continue;
         sequence.rewind(chunk, 1);
-        this.awaitingMasks.add(sequence);
+        if (sequence.lateMask === sequence.drawn) this.awaitingMasks.add(sequence);
+        sequence.lateMask = sequence.drawn;
       }
       Object.assign(chunk, { draws: false, masks: undefined, postponed: true });
     }

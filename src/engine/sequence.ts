@@ -34,6 +34,8 @@ export class Sequence {
   cachedBlocks = 0;
   /** While it runs on a model with recurrent state. */
   recurrence: Recurrence | undefined;
+  /** The last draw whose mask came too late, by the count of tokens before it. */
+  lateMask = -1;
   /** How many of its last tokens a lookup found earlier in it, at the last draw. */
   match = 0;
   /** Of its own drafts. */

@@ -38,6 +38,8 @@ export interface StepLoopOptions extends SchedulerOptions {
 const MASK_SHARE_OF_STEP = 0.8;
 /** About what waking another thread, and being woken by it, takes. */
 const LEAST_MASK_WAIT_MS = 0.25;
+/** In a step of one sequence, the wait holds up only requests that arrive meanwhile. */
+const LONE_MASK_WAIT_MS = 2;
 /** How fast the shortest recent step is forgotten, per step. */
 const STEP_TIME_GROWTH = 1.05;
 
@@ -102,7 +104,8 @@ export class StepLoop {
       forwardStart = performance.now();
     }
     const hiddenMs = Number.isFinite(this.shortestStepMs) ? MASK_SHARE_OF_STEP * this.shortestStepMs : 0;
-    this.scheduler.collectMasks(batch, Math.max(forwardStart + hiddenMs, performance.now() + LEAST_MASK_WAIT_MS));
+    const leastMs = batch.chunks.length > 1 ? LEAST_MASK_WAIT_MS : LONE_MASK_WAIT_MS;
+    this.scheduler.collectMasks(batch, Math.max(forwardStart + hiddenMs, performance.now() + leastMs));
     this.device.resume(encodeMasks(batch, this.step));
   }
 

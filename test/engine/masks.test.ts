@@ -18,9 +18,18 @@ test("a late mask holds up its own sequence alone", () => {
   const slow = rig.start(requestOf(promptOf(4), { maxTokens: 3, constraint: rig.constraint(200) }));
   const plain = rig.start(requestOf(promptOf(4, 1), { maxTokens: 30 }));
   while (!plain.outcome.finish) rig.turn();
-  expect([rig.device.steps.length, rig.device.splitSteps, slow.outcome.tokens]).toEqual([30, 1, []]);
+  expect([rig.device.steps.length, rig.device.splitSteps, slow.outcome.tokens]).toEqual([30, 2, []]);
   rig.finish();
   expect(slow.outcome).toEqual(reference(slow.request));
+});
+
+test("a mask that is a little late costs its sequence one step", () => {
+  const rig = createRig();
+  const late = rig.start(requestOf(promptOf(4), { maxTokens: 10, constraint: rig.constraint(2) }));
+  rig.start(requestOf(promptOf(4, 1), { maxTokens: 50 }));
+  while (!late.outcome.finish) rig.turn();
+  expect(rig.device.steps.length).toBeLessThanOrEqual(2 * 10 + 1);
+  expect(late.outcome).toEqual(reference(late.request));
 });
 
 test.each([true, false])("a failed mask fails its own sequence alone (with another running: %s)", (company) => {
