@@ -16,7 +16,7 @@ export interface Translation {
 }
 
 /** Enough to indent, and too little to fill a reply with. */
-const SPACE = '"" | " " | "\\n" "\\n"? [ \\t]{0,20}';
+const INDENT = '"\\n" "\\n"? [ \\t]{0,20}';
 /** GBNF's strings, comments and character classes. */
 const GBNF_QUOTED = /"(?:\\.|[^"\\])*"|#.*|\[(?:\\.|[^\]\\])*\]/g;
 
@@ -52,7 +52,8 @@ class Translator {
       case "without":
         return rules.once(`${grammar.kind} ${grammar.marker}`, () => this.#freeText(grammar.kind, grammar.marker));
       case "space":
-        return rules.once("space", () => rules.add(SPACE));
+        // Half the vocabulary starts with a space. In a shared rule, those tokens would be tried again for every mask.
+        return anyOf(['""', '" "', rules.once("indent", () => rules.add(INDENT))]);
       case "json":
         return new JsonSchema(grammar.schema, rules, this.strings, this.#expression({ kind: "space" })).rootRule();
       case "jsonText":
