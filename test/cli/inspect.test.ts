@@ -75,7 +75,7 @@ test("shows what a model that does not fit would need, and fails", async () => {
   const cli = spawnCli(["inspect", "llama-3.1-8b", "--card", "12GiB"]);
   expect(await cli.exited).toBe(1);
   expect(cli.log()).toMatch(/^ +0 +0 +0-31 +16\.06 GB/m);
-  expect(cli.log()).toMatch(/error: The model needs 17\.\d+ GB on the card, which has 12\.88 GB/);
+  expect(cli.log()).toMatch(/error: The model needs 16\.9\d GB on the card, which has 12\.88 GB/);
 });
 
 const small = readFileSync(join(await writeQuickModel(), "config.json"), "utf8");
