@@ -13,7 +13,7 @@ export interface Spread {
   deviation: number;
 }
 
-export const UNIT_SPREAD: Spread = { mean: 0, deviation: 1 };
+const UNIT_SPREAD: Spread = { mean: 0, deviation: 1 };
 
 /** A prime above the usual vocabularies, so that a row of logits does not repeat itself. */
 const POOL_LENGTH = 163_841;

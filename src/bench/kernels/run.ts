@@ -1,8 +1,8 @@
 import { type DeviceChoice, openDevice } from "../device.js";
 import { type Column, microsecondsCell, percent, pickCases, saveJson, startTable, teraflopsCell } from "../report.js";
-import { denseBenchmarks } from "./benchmarks.js";
 import { CARD_COLUMNS, type CardState, monitorCard } from "./card-monitor.js";
 import { deltaBenchmarks } from "./delta-benchmarks.js";
+import { denseBenchmarks } from "./dense-benchmarks.js";
 import { expertsBenchmarks } from "./experts-benchmarks.js";
 import { latentBenchmarks } from "./latent-benchmarks.js";
 import { findCeilings, measure, shareOfCeiling, type Timing } from "./measure.js";

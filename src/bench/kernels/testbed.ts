@@ -17,7 +17,7 @@ import { type HostTensor, randomTensor } from "./random.js";
 
 /** A byte that makes NaN in every floating-point type. */
 export const POISON = 0xff;
-export const GUARD_BYTES = BUFFER_ALIGNMENT;
+const GUARD_BYTES = BUFFER_ALIGNMENT;
 const ROW_ALIGNMENT = 16;
 
 export function wholePack(source: Tensor, matrix: Matrix, companion?: Tensor): PackOp {
