@@ -39,8 +39,8 @@ struct Workspace {
 
   ThreadPool pool;
   Scratch shared{1};
-  Scratch aroundLinears{1};  // For an op that runs linears, which use the other two.
-  Scratch local;             // A part for each thread.
+  Scratch outer{1};  // For code that calls other code, which uses the other two.
+  Scratch local;     // A part for each thread.
   PerGroup<std::unique_ptr<CpuGroup>> groups;
   std::vector<Verdicts> verdicts;  // For each slot.
   Result* results = nullptr;       // Of the step that is running.

@@ -8,7 +8,9 @@ const SHAPE = { rows: 401, n: 208, k: 840 };
 const LINEARS: LinearCase[] = [
   { ...SHAPE, weights: "row", norm: "rms", output: "f32" },
   { ...SHAPE, weights: "block", gated: true, activation: "silu", output: "f32" },
-  ...(["vector", "sparse", "fp4"] as const).map((weights): LinearCase => ({ ...SHAPE, weights, output: "f32" })),
+  ...(["vector", "sparse", "fp4", "grouped"] as const).map(
+    (weights): LinearCase => ({ ...SHAPE, weights, output: "f32" }),
+  ),
   { ...SHAPE, weights: "bf16", norm: "layer", bias: true, output: "f32" },
   { ...SHAPE, weights: "f16", input: "f32", activation: "geluTanh" },
 ];
@@ -35,6 +37,16 @@ describe.each(cpuTargets())("$name kernels give a row the same bits", (threaded)
 
   test.each(ATTENTIONS.map((shape) => [describeCase(shape), shape] as const))("in any chunks: %s", (_, shape) => {
     expectSameInAnyChunks([single, threaded], shape, LENGTH, CHUNKINGS, attendByHeads);
+  });
+
+  test("where threads share a long context", () => {
+    const chunkings = [[1000], [1020, ...Array(8).fill(1), 1015, 9, 1, 1, 46]];
+    const shape = { heads: 3, rope: 1, activations: "f32" } as const;
+    for (const window of [undefined, 1030]) {
+      const heads = { ...shape, groupSize: 3, headSize: 16, window };
+      expectSameInAnyChunks([single, threaded], heads, 2100, chunkings, attendByHeads);
+    }
+    expectSameInAnyChunks([single, threaded], { ...shape, sizes: SMALL }, 2100, chunkings, attendToLatents);
   });
 
   test("in any chunks of latent attention", () => {

@@ -1,10 +1,11 @@
-// Online softmax attention for a batch of queries that share a KV head.
+// Online softmax attention for a batch of queries that share a KV head, over one part of its keys.
 //
 // Keys come in segments that start at fixed positions, and a masked key adds exactly zero. So a query's result does
 // not depend on its batch, on how its prompt was chunked, or on which of its keys came from the prefix cache.
 #pragma once
 
 #include "core/ops/attention.h"
+#include "cpu/kernels/key_parts.h"
 #include "cpu/kernels/kv_cache.h"
 #include "cpu/kernels/product.h"
 
@@ -12,23 +13,18 @@ namespace octavo::cpu::OCTAVO_ISA {
 
 constexpr int kBatchQueries = 8 * kTileRows;
 
-// Queries are numbered token by token through a sequence's rows, and within a token by head.
-struct QueryBatch {
-  int sequence, kvHead, first, count;
-};
-
 template <typename Math, typename Stored>
 class Attender {
  public:
   using Input = typename Math::Input;
 
   static size_t scratchBytes(const AttentionOp& op) {
-    return sizeof(Scratch) + sizeof(float) * kBatchQueries * sumStride(op) +
-           sizeof(Stored) * 2 * kSegmentKeys * paddedToLanes(op.headSize);
+    return sizeof(Scratch) + sizeof(Stored) * 2 * kSegmentKeys * paddedToLanes(op.headSize);
   }
 
   // `queries` starts at the batch's first query.
-  Attender(const AttentionOp& op, const Step& step, const QueryBatch& batch, const Input* queries, void* scratch)
+  Attender(const AttentionOp& op, const Step& step, const QueryBatch& batch, const Input* queries, Partials partials,
+           void* scratch)
       : op_(op),
         sequence_(step.sequence(batch.sequence)),
         batch_(batch),
@@ -37,14 +33,12 @@ class Attender {
         width_(paddedToLanes(op.headSize)),
         queries_(queries),
         scratch_(*static_cast<Scratch*>(scratch)),
-        sums_(reinterpret_cast<float*>(&scratch_ + 1)),
-        spareTiles_(reinterpret_cast<Stored*>(sums_ + kBatchQueries * sumStride(op))) {}
+        partials_(partials),
+        spareTiles_(reinterpret_cast<Stored*>(&scratch_ + 1)) {}
 
-  void run() {
-    std::fill_n(scratch_.largest, batch_.count, std::numeric_limits<float>::lowest());
+  void run(int start) {
     std::fill_n(scratch_.totals, batch_.count, Floats{});
-    std::fill_n(sums_, batch_.count * sumStride(op_), 0.f);
-    const Keys all = keysOf(0, batch_.count);
+    const Keys all{std::max(batch_.firstKey, start), std::min(batch_.endKey, start + kPartKeys)};
     for (segment_ = all.begin / kSegmentKeys * kSegmentKeys; segment_ < all.end; segment_ += kSegmentKeys) {
       findTiles(tilesInSegment(all), all.end);
       for (int query = 0; query < batch_.count; query += kTileRows) {
@@ -56,7 +50,7 @@ class Attender {
         addValues(query, count, keys);
       }
     }
-    for (int query = 0; query < batch_.count; ++query) finish(query);
+    for (int query = 0; query < batch_.count; ++query) partials_.total(query) = sumOfLanes(scratch_.totals[query]);
   }
 
  private:
@@ -73,11 +67,10 @@ class Attender {
     Floats totals[kBatchQueries];  // Of the weights so far, lane by lane.
     float scores[kTileRows][kScoreStride];
     Input weights[kTileRows][kScoreStride];
-    float largest[kBatchQueries];
     const Stored* tiles[2][kSegmentTiles];
   };
 
-  static int sumStride(const AttentionOp& op) { return roundUp(op.headSize, kStripRows); }
+  static int tileBytes(int dimensions) { return dimensions * kLanes * sizeof(Stored); }
 
   int tokenOf(int query) const { return (batch_.first + query) / heads_; }
 
@@ -103,16 +96,22 @@ class Attender {
     }
   }
 
+  // The first queries to read a segment's keys fetch its values meanwhile: a tile for each piece of the head.
   void score(int query, int count, Keys keys) const {
     Floats scales[kStripPanels];
     std::fill_n(scales, kStripPanels, splat(op_.scale * op_.keyScale * kDecodeGain<Stored>));
+    const int pieceDepth = roundUp(width_ / kStripPanels, kStepDepth);
     for (int key = keys.begin; key < keys.end; key += kStripRows) {
-      const void* panels[kStripPanels];
+      const void *panels[kStripPanels * kStripPanels], *ahead[kStripPanels];
       for (int panel = 0; panel < kStripPanels; ++panel) {
-        panels[panel] = tileAt(Half::keys, std::min(key + panel * kLanes, keys.end - 1));
+        const int first = std::min(key + panel * kLanes, keys.end - 1);
+        ahead[panel] = tileAt(Half::values, first);
+        for (int piece = 0; piece < kStripPanels; ++piece) {
+          panels[piece * kStripPanels + panel] = tileAt(Half::keys, first) + piece * pieceDepth * kLanes;
+        }
       }
       multiply<Math, Stored>({.panels = panels,
-                              .pieceDepth = width_,
+                              .pieceDepth = pieceDepth,
                               .depth = width_,
                               .stepStride = kStepElements,
                               .input = queries_ + query * width_,
@@ -120,7 +119,9 @@ class Attender {
                               .rows = count,
                               .scales = scales,
                               .sums = scratch_.scores[0] + key,
-                              .sumStride = kScoreStride});
+                              .sumStride = kScoreStride,
+                              .ahead = ahead,
+                              .aheadBytes = query == 0 ? tileBytes(width_) : 0});
     }
   }
 
@@ -129,7 +130,7 @@ class Attender {
     float* scores = scratch_.scores[row];
     const Keys seen = keysOf(query, 1);
     const int begin = seen.begin - segment_, end = seen.end - segment_;
-    Floats largestLanes = splat(scratch_.largest[query]);
+    Floats largestLanes = splat(partials_.largest(query));
     for (int key = keys.begin; key < keys.end; key += kLanes) {
       if (key < begin || key + kLanes > end) {
         const Ints visible = (kLaneIndex >= begin - key) & (kLaneIndex < end - key);
@@ -139,12 +140,12 @@ class Attender {
     }
     const float largest = largestLane(largestLanes);
     Floats total = scratch_.totals[query];
-    if (largest > scratch_.largest[query]) {
-      const Floats shrink = exponential(splat(scratch_.largest[query] - largest));
-      float* sums = sums_ + query * sumStride(op_);
+    if (largest > partials_.largest(query)) {
+      const Floats shrink = exponential(splat(partials_.largest(query) - largest));
+      float* sums = partials_.sums(query);
       for (int i = 0; i < width_; i += kLanes) store(sums + i, load(sums + i) * shrink);
       total *= shrink;
-      scratch_.largest[query] = largest;
+      partials_.largest(query) = largest;
     }
     Input* target = scratch_.weights[row];
     for (int key = keys.begin; key < keys.end; key += kLanes) {
@@ -155,12 +156,16 @@ class Attender {
     scratch_.totals[query] = total;
   }
 
+  // The last queries to read the values fetch the next segment's keys meanwhile.
   void addValues(int query, int count, Keys keys) const {
     Floats scales[kStripPanels];
     std::fill_n(scales, kStripPanels, splat(op_.valueScale * kDecodeGain<Stored>));
+    const bool fetches = query + count == batch_.count && segment_ + kSegmentKeys < batch_.endKey;
     for (int dimension = 0; dimension < width_; dimension += kStripRows) {
-      const void* panels[kSegmentTiles * kStripPanels];
+      const void *panels[kSegmentTiles * kStripPanels], *ahead[kSegmentTiles];
       for (int key = keys.begin, index = 0; key < keys.end; key += kLanes) {
+        const int next = std::min(segment_ + kSegmentKeys + key, batch_.endKey - 1) / kLanes * kLanes;
+        if (fetches) ahead[index / kStripPanels] = cache_.address(Half::keys, next) + dimension * kLanes;
         for (int panel = 0; panel < kStripPanels; ++panel) {
           panels[index++] =
               tileAt(Half::values, key) + std::min(dimension + panel * kLanes, width_ - kLanes) * kStepDepth;
@@ -174,26 +179,11 @@ class Attender {
                               .inputStride = kScoreStride,
                               .rows = count,
                               .scales = scales,
-                              .sums = sums_ + query * sumStride(op_) + dimension,
-                              .sumStride = sumStride(op_),
-                              .adds = true});
-    }
-  }
-
-  void finish(int query) const {
-    float* sums = sums_ + query * sumStride(op_);
-    divideRow(sums, op_.headSize, sumOfLanes(scratch_.totals[query]));
-    const int head = op_.firstHeadOf(batch_.kvHead) + (batch_.first + query) % heads_;
-    const int row = sequence_.firstRow + tokenOf(query), column = head * op_.headSize;
-    if (op_.gated) applyGates(sums, addressOf(op_.qkv, row, op_.firstGateColumn() + column));
-    narrowRow(op_.output.dtype, sums, addressOf(op_.output, row, column), op_.headSize);
-  }
-
-  void applyGates(float* sums, const char* gates) const {
-    for (int i = 0; i < op_.headSize; i += kLanes) {
-      float lanes[kLanes];
-      widenRow(op_.qkv.dtype, gates + i * bytesOf(op_.qkv.dtype), lanes, std::min(kLanes, op_.headSize - i));
-      store(sums + i, load(sums + i) / (1.f + exponential(-load(lanes))));
+                              .sums = partials_.sums(query) + dimension,
+                              .sumStride = partials_.stride(),
+                              .adds = true,
+                              .ahead = ahead,
+                              .aheadBytes = fetches ? tileBytes(kStripRows) : 0});
     }
   }
 
@@ -205,7 +195,7 @@ class Attender {
   const int width_;
   const Input* queries_;
   Scratch& scratch_;
-  float* sums_;
+  const Partials partials_;
   Stored* spareTiles_;
   int segment_ = 0;  // The position of its first key.
 };

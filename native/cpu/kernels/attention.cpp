@@ -39,28 +39,30 @@ template <typename Math, typename Stored>
 class Attention {
  public:
   Attention(const AttentionOp& op, Workspace& workspace)
-      : op_(op), workspace_(workspace), width_(paddedToLanes(op.headSize)) {
+      : op_(op),
+        workspace_(workspace),
+        width_(paddedToLanes(op.headSize)),
+        parts_(workspace, op.headSize, kBatchQueries) {
     workspace.local.reserve(Attender<Math, Stored>::scratchBytes(op));
-    workspace.shared.reserve(queryBytes() + sizeof(QueryBatch) * op.qkv.rows * op.heads);
+    workspace.shared.reserve(sizeof(Input) * op.qkv.rows * op.heads * width_);
   }
 
   void operator()(const Step& step) const {
     forEachRow(workspace_, step.tokens,
                [&](int row, int thread) { prepareRow(step, row, workspace_.local.as<float>(thread)); });
-    auto* batches = reinterpret_cast<QueryBatch*>(workspace_.shared.as<char>() + queryBytes());
-    workspace_.pool.forEach(listBatches(step, batches), [&](int task, int thread) {
-      const QueryBatch& batch = batches[task];
+    const auto attend = [&](const QueryBatch& batch, int start, Partials partials, int thread) {
       const Input* queries = queriesOf(step, batch.kvHead, step.sequence(batch.sequence).firstRow);
-      Attender<Math, Stored>(op_, step, batch, queries + static_cast<size_t>(batch.first) * width_,
+      Attender<Math, Stored>(op_, step, batch, queries + static_cast<size_t>(batch.first) * width_, partials,
                              workspace_.local.as<char>(thread))
-          .run();
-    });
+          .run(start);
+    };
+    parts_.run(listBatches(step), attend,
+               [&](const QueryBatch& batch, int query, float* means) { finish(step, batch, query, means); });
   }
 
  private:
   using Input = typename Math::Input;
 
-  size_t queryBytes() const { return sizeof(Input) * op_.qkv.rows * op_.heads * width_; }
   int headsOf(int kvHead) const { return op_.firstHeadOf(kvHead + 1) - op_.firstHeadOf(kvHead); }
 
   // Prepared queries are ordered by KV head, then row, then head.
@@ -100,25 +102,44 @@ class Attention {
     }
   }
 
-  // With few rows and KV heads, batches shrink until every thread has one.
-  int listBatches(const Step& step, QueryBatch* batches) const {
-    const int64_t share = ceilDivide<int64_t>(int64_t{step.tokens} * op_.heads, workspace_.pool.size());
-    const int size = static_cast<int>(std::min<int64_t>(share, kBatchQueries));
-    int count = 0;
-    for (int sequence = 0; sequence < step.sequences; ++sequence) {
-      for (int kvHead = 0; kvHead < op_.kvHeads; ++kvHead) {
-        const int queries = step.sequence(sequence).rowCount * headsOf(kvHead);
+  // With few rows, KV heads and parts, batches shrink until every thread has a task.
+  std::vector<QueryBatch> listBatches(const Step& step) const {
+    const int position = step.sequence(0).position;
+    const int64_t parts = std::max(1, (position - op_.firstKeySeenFrom(position)) / kPartKeys);
+    const int size =
+        std::min<int64_t>(ceilDivide<int64_t>(parts * step.tokens * op_.heads, workspace_.pool.size()), kBatchQueries);
+    std::vector<QueryBatch> batches;
+    for (int kvHead = 0; kvHead < op_.kvHeads; ++kvHead) {
+      for (int index = 0; index < step.sequences; ++index) {
+        const Sequence& sequence = step.sequence(index);
+        const int heads = headsOf(kvHead), queries = sequence.rowCount * heads;
         for (int first = 0; first < queries; first += size) {
-          batches[count++] = {sequence, kvHead, first, std::min(size, queries - first)};
+          const int count = std::min(size, queries - first);
+          batches.push_back({index, kvHead, first, count, op_.firstKeySeenFrom(sequence.position + first / heads),
+                             sequence.position + (first + count - 1) / heads + 1});
         }
       }
     }
-    return count;
+    return batches;
+  }
+
+  void finish(const Step& step, const QueryBatch& batch, int query, float* means) const {
+    const int index = batch.first + query, heads = headsOf(batch.kvHead);
+    const int row = step.sequence(batch.sequence).firstRow + index / heads;
+    const int column = (op_.firstHeadOf(batch.kvHead) + index % heads) * op_.headSize;
+    for (int i = 0; op_.gated && i < op_.headSize; i += kLanes) {
+      float gates[kLanes];
+      widenRow(op_.qkv.dtype, addressOf(op_.qkv, row, op_.firstGateColumn() + column + i), gates,
+               std::min(kLanes, op_.headSize - i));
+      store(means + i, load(means + i) / (1.f + exponential(-load(gates))));
+    }
+    narrowRow(op_.output.dtype, means, addressOf(op_.output, row, column), op_.headSize);
   }
 
   AttentionOp op_;
   Workspace& workspace_;
   int width_;
+  KeyParts parts_;
 };
 
 }  // namespace

@@ -53,15 +53,15 @@ struct Buffers {
 class Experts {
  public:
   Experts(const ExpertsOp& op, Workspace& workspace) : op_(op), workspace_(workspace) {
-    workspace.aroundLinears.reserve(Buffers(op, nullptr).bytes);
+    workspace.outer.reserve(Buffers(op, nullptr).bytes);
     // Compiling reserves the linears' own scratch memory.
-    for (const LinearOp& linear : linearsOf(0, Buffers(op, workspace.aroundLinears.as<void>()))) {
+    for (const LinearOp& linear : linearsOf(0, Buffers(op, workspace.outer.as<void>()))) {
       compile(linear, workspace);
     }
   }
 
   void operator()(const Step& step) const {
-    const Buffers buffers(op_, workspace_.aroundLinears.as<void>());
+    const Buffers buffers(op_, workspace_.outer.as<void>());
     const int columns = op_.input.columns;
     forEachRow(workspace_, step.tokens, [&](int row, int) {
       route(op_, row, buffers.picks + row * op_.picks());

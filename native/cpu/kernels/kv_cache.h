@@ -53,13 +53,13 @@ class KvHead {
     return spare;
   }
 
- private:
   Stored* address(Half half, int position) const {
     const size_t firstRow = static_cast<size_t>(2 * kvHead_ + static_cast<int>(half)) << blockShift_;
     return op_.cache.row<Stored>(blocks_[position >> blockShift_]) +
            (firstRow + (position & (op_.blockSize - 1))) * op_.headSize;
   }
 
+ private:
   template <typename Visit>
   void forEachValue(Stored* tile, int token, Visit visit) const {
     Stored* step = tile + token / kStepDepth * kStepDepth * width_ + indexInStep<Stored>(0, token % kStepDepth);

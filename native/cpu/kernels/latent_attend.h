@@ -1,4 +1,4 @@
-// Online softmax attention to the cached latents, for one vector of absorbed queries.
+// Online softmax attention to the cached latents, for one vector of absorbed queries and one part of the keys.
 //
 // Each query has a lane, so the cache can hold plain rows, which serve as keys and as values. Keys come in segments at
 // fixed positions, and a masked key adds exactly zero, so a query's result does not depend on its batch or chunk.
@@ -6,7 +6,7 @@
 
 #include "core/ops/latent_attention.h"
 #include "core/step.h"
-#include "cpu/kernels/rows.h"
+#include "cpu/kernels/key_parts.h"
 
 namespace octavo::cpu::OCTAVO_ISA {
 
@@ -32,22 +32,21 @@ class LatentAttender {
         scores_(sums_ + op.latentSize()),
         tokens_(reinterpret_cast<float*>(scores_ + kSegmentKeys)) {}
 
-  // Queries are numbered token by token through the sequence's rows, and within a token by head. `rows` holds them all.
-  // From `first` on, a vector of them gives way to their weighted means of the latents.
-  void run(float* rows, int first) {
-    const int count = std::min(kLanes, sequence_.rowCount * op_.heads - first);
-    rows += static_cast<size_t>(first) * width_;
+  // `rows` holds the batch's queries.
+  void run(const float* rows, const QueryBatch& batch, int start, Partials partials) {
+    const int first = batch.first, count = batch.count;
     for (int lane = 0; lane < kLanes; ++lane) {
       const int query = std::min(lane, count - 1);
       positions_[lane] = sequence_.position + (first + query) / op_.heads;
       for (int i = 0; i < width_; ++i) queries_[i][lane] = rows[query * width_ + i];
     }
     std::fill_n(sums_, op_.latentSize(), Floats{});
-    const int end = positions_[count - 1] + 1;
-    for (int key = 0; key < end; key += kSegmentKeys) addSegment(key, std::min(kSegmentKeys, end - key));
-    for (int i = 0; i < op_.latentSize(); ++i) {
-      const Floats means = sums_[i] * op_.cacheScale / totals_;
-      for (int lane = 0; lane < count; ++lane) rows[lane * width_ + i] = means[lane];
+    const int end = std::min(batch.endKey, start + kPartKeys);
+    for (int key = start; key < end; key += kSegmentKeys) addSegment(key, std::min(kSegmentKeys, end - key));
+    for (int lane = 0; lane < count; ++lane) {
+      for (int i = 0; i < op_.latentSize(); ++i) partials.sums(lane)[i] = sums_[i][lane] * op_.cacheScale;
+      partials.largest(lane) = largest_[lane];
+      partials.total(lane) = totals_[lane];
     }
   }
 

@@ -13,31 +13,31 @@ template <typename Weight>
 class LatentAttention {
  public:
   LatentAttention(const LatentAttentionOp& op, Workspace& workspace)
-      : op_(op), workspace_(workspace), width_(op.compressed.columns) {
+      : op_(op), workspace_(workspace), width_(op.compressed.columns), parts_(workspace, op.latentSize(), kLanes) {
     const size_t floats = std::max({width_ + 2 * op.ropeSize, op.keySize, kBlockRows * kStripRows});
     workspace.local.reserve(std::max(LatentAttender::scratchBytes(op), sizeof(float) * floats));
-    workspace.shared.reserve(absorbedBytes() + sizeof(Batch) * op.queries.rows * ceilDivide(op.heads, kLanes));
+    workspace.shared.reserve(sizeof(float) * op.queries.rows * op.heads * width_);
   }
 
   void operator()(const Step& step) const {
     forEachRow(workspace_, step.tokens,
                [&](int row, int thread) { prepareRow(step, row, workspace_.local.as<float>(thread)); });
     forEachHead(step, &LatentAttention::absorb);
-    auto* batches = reinterpret_cast<Batch*>(workspace_.shared.as<char>() + absorbedBytes());
-    workspace_.pool.forEach(listBatches(step, batches), [&](int task, int thread) {
-      const Sequence& sequence = step.sequence(batches[task].sequence);
-      LatentAttender(op_, step, sequence, workspace_.local.as<char>(thread))
-          .run(absorbed(sequence.firstRow, 0), batches[task].firstQuery);
+    const auto rowsOf = [&](const QueryBatch& batch) {
+      return absorbed(step.sequence(batch.sequence).firstRow, batch.first);
+    };
+    const auto attend = [&](const QueryBatch& batch, int start, Partials partials, int thread) {
+      LatentAttender(op_, step, step.sequence(batch.sequence), workspace_.local.as<char>(thread))
+          .run(rowsOf(batch), batch, start, partials);
+    };
+    // Queries give way to their means.
+    parts_.run(listBatches(step), attend, [&](const QueryBatch& batch, int query, const float* means) {
+      std::copy_n(means, op_.latentSize(), rowsOf(batch) + query * width_);
     });
     forEachHead(step, &LatentAttention::project);
   }
 
  private:
-  struct Batch {
-    int sequence, firstQuery;
-  };
-
-  size_t absorbedBytes() const { return sizeof(float) * op_.queries.rows * op_.heads * width_; }
   float* absorbed(size_t row, int head) const {
     return workspace_.shared.as<float>() + (row * op_.heads + head) * width_;
   }
@@ -57,13 +57,17 @@ class LatentAttention {
     });
   }
 
-  int listBatches(const Step& step, Batch* batches) const {
-    int count = 0;
-    for (int sequence = 0; sequence < step.sequences; ++sequence) {
-      const int queries = step.sequence(sequence).rowCount * op_.heads;
-      for (int first = 0; first < queries; first += kLanes) batches[count++] = {sequence, first};
+  std::vector<QueryBatch> listBatches(const Step& step) const {
+    std::vector<QueryBatch> batches;
+    for (int index = 0; index < step.sequences; ++index) {
+      const Sequence& sequence = step.sequence(index);
+      const int queries = sequence.rowCount * op_.heads;
+      for (int first = 0; first < queries; first += kLanes) {
+        const int count = std::min(kLanes, queries - first);
+        batches.push_back({index, 0, first, count, 0, sequence.position + (first + count - 1) / op_.heads + 1});
+      }
     }
-    return count;
+    return batches;
   }
 
   void prepareRow(const Step& step, int row, float* scratch) const {
@@ -140,6 +144,7 @@ class LatentAttention {
   LatentAttentionOp op_;
   Workspace& workspace_;
   int width_;
+  KeyParts parts_;
 };
 
 }  // namespace

@@ -247,6 +247,7 @@ class Linear {
       }
       const int depth = std::min(spanColumns, op_.weight.columns - column);
       const Stored* span = weights + stripLength<Stored>(column);
+      const void* ahead = span + stripLength<Stored>(kSpanColumns);
       const Product product{.pieceDepth = depth,
                             .depth = depth,
                             .stepStride = kStripStepElements,
@@ -257,7 +258,7 @@ class Linear {
                             .sums = scratch.sums,
                             .sumStride = kStripRows,
                             .adds = column > 0,
-                            .ahead = span + stripLength<Stored>(kSpanColumns),
+                            .ahead = &ahead,
                             .aheadBytes = static_cast<int>(stripLength<Stored>(depth) * sizeof(Stored))};
       // Few rows decode their weights in registers. More rows share one decoding.
       if (multiplyInPlace(product, span)) continue;

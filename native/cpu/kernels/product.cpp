@@ -6,12 +6,14 @@ namespace octavo::cpu::OCTAVO_ISA {
 namespace {
 
 template <typename Math, typename Stored, int Rows, int Panels>
-void multiplyTile(const Product& product, int firstRow, int firstPanel, const char* ahead, int linesPerStep) {
+void multiplyTile(const Product& product, int firstRow, int firstPanel, int fetchedLines, int linesPerStep) {
   Floats sums[Rows][Panels] = {};
   const size_t inputStride = product.inputStride;
   const auto* input = static_cast<const typename Math::Input*>(product.input) + firstRow * inputStride;
   const void* const* piece = product.panels + firstPanel;
-  for (int left = product.depth; left > 0; left -= product.pieceDepth, piece += kStripPanels) {
+  for (int left = product.depth, index = 0; left > 0; left -= product.pieceDepth, piece += kStripPanels, ++index) {
+    const char* ahead =
+        linesPerStep > 0 ? static_cast<const char*>(product.ahead[index]) + fetchedLines * kCacheLine : nullptr;
     const auto* end = input + std::min(left, product.pieceDepth);
     for (size_t step = 0; input < end; input += kStepDepth, step += product.stepStride) {
       for (int line = 0; line < linesPerStep; ++line, ahead += kCacheLine) __builtin_prefetch(ahead, 0, 2);
@@ -48,13 +50,13 @@ void multiplyTile(const Product& product, int firstRow, int firstPanel, const ch
 }
 
 template <typename Math, typename Stored, int Rows = kTileRows>
-void multiplyRows(const Product& product, int firstRow, int rows, const char* ahead, int linesPerStep) {
+void multiplyRows(const Product& product, int firstRow, int rows, int fetchedLines, int linesPerStep) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) return multiplyRows<Math, Stored, Rows - 1>(product, firstRow, rows, ahead, linesPerStep);
+    if (rows < Rows) return multiplyRows<Math, Stored, Rows - 1>(product, firstRow, rows, fetchedLines, linesPerStep);
   }
   constexpr int kPanels = Rows * kStripPanels <= kAccumulators ? kStripPanels : kStripPanels / 2;
   for (int panel = 0; panel < kStripPanels; panel += kPanels) {
-    multiplyTile<Math, Stored, Rows, kPanels>(product, firstRow, panel, ahead, panel == 0 ? linesPerStep : 0);
+    multiplyTile<Math, Stored, Rows, kPanels>(product, firstRow, panel, fetchedLines, panel == 0 ? linesPerStep : 0);
   }
 }
 
@@ -62,16 +64,13 @@ void multiplyRows(const Product& product, int firstRow, int rows, const char* ah
 
 template <typename Math, typename Stored>
 void multiply(const Product& product) {
-  const int steps = product.depth / kStepDepth;
-  const char* ahead = static_cast<const char*>(product.ahead);
-  int lines = product.aheadBytes / kCacheLine;
-  for (int row = 0, tiles = ceilDivide(product.rows, kTileRows); tiles > 0; --tiles) {
+  const int steps = product.pieceDepth / kStepDepth, lines = product.aheadBytes / kCacheLine;
+  for (int row = 0, fetched = 0, tiles = ceilDivide(product.rows, kTileRows); tiles > 0; --tiles) {
     const int rows = (product.rows - row) / tiles;
-    const int linesPerStep = lines > 0 ? ceilDivide(lines, tiles * steps) : 0;
-    multiplyRows<Math, Stored>(product, row, rows, ahead, linesPerStep);
+    const int linesPerStep = fetched < lines ? ceilDivide(lines - fetched, tiles * steps) : 0;
+    multiplyRows<Math, Stored>(product, row, rows, fetched, linesPerStep);
     row += rows;
-    lines -= linesPerStep * steps;
-    ahead += linesPerStep * steps * kCacheLine;
+    fetched += linesPerStep * steps;
   }
 }
 

@@ -65,8 +65,8 @@ struct Product {
   int sumStride;
   bool adds;
 
-  // Memory that the caller needs next, to be fetched at an even pace while the product runs.
-  const void* ahead;
+  // Memory that the caller needs next, to be fetched while the product runs: this many bytes for each piece.
+  const void* const* ahead;
   int aheadBytes;
 };
 
