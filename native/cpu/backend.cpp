@@ -10,6 +10,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace octavo {
@@ -20,11 +22,27 @@ struct InstructionSet {
   const cpu::KernelSet* kernels;
 };
 
+#ifdef __x86_64__
+// Linux lends a process the tile registers only if it asks.
+bool mayUseAmx() {
+#ifdef __linux__
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  constexpr unsigned kAmxBf16 = 1 << 22;
+  unsigned unused, features = 0;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return (features & kAmxBf16) != 0 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+#endif
+
 // The fastest first.
 std::vector<InstructionSet> supportedInstructionSets() {
   std::vector<InstructionSet> sets;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
+    if (mayUseAmx()) sets.push_back({"amx", &cpu::avx512::kKernels});
     sets.push_back({"avx512", &cpu::avx512::kKernels});
   }
   // Every processor with these two also has F16C.
@@ -65,6 +83,7 @@ class CpuBackend : public Backend {
         traits_{processorName(), instructionSet_.name},
         workspace_(options_),
         finished_(options.limits.inFlight) {
+    workspace_.amx = instructionSet_.name == "amx";
     workspace_.verdicts.resize(options.limits.sequences);
     for (FinishedStep& step : finished_) step.results.resize(options.limits.outputs);
   }

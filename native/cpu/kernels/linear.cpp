@@ -1,88 +1,21 @@
 // A task multiplies a block of input rows by one strip of the weights, a span of columns at a time. Spans start at
 // the same columns for any number of rows, so each row's sums are always formed in the same order.
 #include "core/ops/linear.h"
+#include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/kernels.h"
-#include "cpu/kernels/product.h"
-#include "cpu/kernels/rows.h"
+#include "cpu/kernels/span.h"
+
+#ifdef OCTAVO_PAIR_MATH
+#include "cpu/kernels/amx_span.h"
+#endif
 
 namespace octavo::cpu::OCTAVO_ISA {
 namespace {
 
-// A decoded span stays in L1, and a block of input rows in L2.
-constexpr int kSpanColumns = 2 * kScaleColumns;
+// A block of input rows stays in L2.
 constexpr int kBlockRows = 32 * kTileRows;
 constexpr int kFewRows = 32;
 constexpr int kScalesAhead = 4 * kMatrixRowMultiple;
-
-Floats timesSigmoid(Floats x, Floats argument) { return x / (1.f + exponential(-argument)); }
-
-Floats exactGelu(Floats x) {
-  for (int lane = 0; lane < kLanes; ++lane) x[lane] *= 0.5f * std::erfc(x[lane] * static_cast<float>(-M_SQRT1_2));
-  return x;
-}
-
-[[gnu::always_inline]] inline Floats activate(Activation activation, Floats x) {
-  switch (activation) {
-    case Activation::none:
-      break;
-    case Activation::silu:
-      return timesSigmoid(x, x);
-    case Activation::geluTanh:
-      return timesSigmoid(x, static_cast<float>(M_2_SQRTPI * M_SQRT2) * (x + 0.044715f * x * x * x));
-    case Activation::gelu:
-      return exactGelu(x);
-    case Activation::relu:
-      return larger(x, Floats{});
-  }
-  return x;
-}
-
-// Reads a vector's worth of the runs of kRowGroup values that alternate with other runs.
-Floats loadAlternateRuns(const float* source) {
-  if constexpr (kLanes > kRowGroup) return kLaneIndex < kRowGroup ? load(source) : load(source + kRowGroup);
-  return load(source);
-}
-
-// Turns the sums of a strip into outputs.
-template <typename Output>
-void finishStrip(const LinearOp& op, int strip, int firstRow, int rows, const float* sums) {
-  const int weightRows = std::min(kStripRows, op.weight.rows - strip * kStripRows);
-  alignas(Floats) float bias[kStripRows] = {};
-  if (op.bias) std::copy_n(op.bias.row<float>(0) + strip * kStripRows, weightRows, bias);
-  const bool gated = op.gated;
-  const Activation activation = op.activation;
-  const float gain = op.gain;
-  const Tensor residual = op.residual, output = op.output;
-  const int width = gated ? weightRows / 2 : weightRows;
-  const int firstColumn = strip * (gated ? kStripRows / 2 : kStripRows);
-  for (int row = firstRow; row < firstRow + rows; ++row, sums += kStripRows) {
-    for (int i = 0; i < width; i += kLanes) {
-      const int gate = i + i / kRowGroup * kRowGroup, up = gate + kRowGroup;
-      const auto biased = [&](int at) { return loadAlternateRuns(sums + at) + loadAlternateRuns(bias + at); };
-      Floats values = activate(activation, gated ? biased(gate) : load(sums + i) + load(bias + i)) * gain;
-      if (gated) values *= biased(up);
-      if (residual) values += loadSome(residual.row<Output>(row) + firstColumn + i, width - i);
-      storeSome(output.row<Output>(row) + firstColumn + i, values, width - i);
-    }
-  }
-}
-
-// Outputs and residuals were last touched by other cores, and scales a whole step ago. A task with few rows is short
-// enough for those misses to show, so it starts them first.
-[[gnu::always_inline]] inline void prefetchEpilogue(const LinearOp& op, int strip, int firstRow, int rows) {
-  const int width = op.gated ? kStripRows / 2 : kStripRows;
-  const size_t bytes = width * bytesOf(op.output.dtype);
-  for (int row = firstRow; row < firstRow + rows; ++row) {
-    for (size_t line = 0; line < bytes; line += kCacheLine) {
-      __builtin_prefetch(addressOf(op.output, row, strip * width) + line, 1);
-      if (op.residual) __builtin_prefetch(addressOf(op.residual, row, strip * width) + line);
-    }
-  }
-  if (op.scales.granularity != WeightScales::row) return;
-  for (int panel = 0; panel < kStripPanels; ++panel) {
-    __builtin_prefetch(op.scales.values.row<float>(0) + (strip + 1) * kStripRows + panel * kLanes);
-  }
-}
 
 // The scales of each panel of a strip, for the span that starts at `column`.
 void loadScales(const LinearOp& op, int strip, int column, float gain, Floats* scales) {
@@ -110,7 +43,7 @@ class Linear {
  public:
   Linear(const LinearOp& op, Workspace& workspace) : op_(op), workspace_(workspace) {
     workspace.local.reserve(std::max(sizeof(Scratch), paddedToLanes(op.weight.columns) * sizeof(float)));
-    if (preparesInput()) workspace.shared.reserve(sizeof(Input) * op.input.rows * preparedStride());
+    if (preparesInput()) workspace.shared.reserve(sizeof(Input) * (op.input.rows + kSpareRows) * preparedStride());
   }
 
   void operator()(const Step& step) const {
@@ -131,14 +64,17 @@ class Linear {
 
   struct Scratch {
     alignas(Floats) float sums[kBlockRows * kStripRows];
-    Input decoded[kSpanColumns * kStripRows];
+    alignas(Floats) Input decoded[kSpanColumns * kStripRows];
   };
 
-  bool preparesInput() const { return op_.norm.kind != Norm::none || op_.input.dtype != kDTypeOf<Input>; }
+  static constexpr bool kOnAmx = requires { &Math::arrange; };
+  static constexpr int kSpareRows = kOnAmx ? kLanes : 0;
+
+  bool preparesInput() const { return kOnAmx || op_.norm.kind != Norm::none || op_.input.dtype != kDTypeOf<Input>; }
   // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
   int preparedStride() const {
     constexpr int kLine = kCacheLine / sizeof(Input);
-    return (ceilDivide(op_.weight.columns, kLine) | 1) * kLine;
+    return (roundUp(op_.weight.columns, 2 * kLine) / kLine | 1) * kLine;
   }
 
   Tensor prepareInput(int rows) const {
@@ -149,85 +85,9 @@ class Linear {
       widenRow(op_.input.dtype, addressOf(op_.input, row), values, columns);
       normalizeRow(values, columns, op_.norm);
       narrowRow(prepared.dtype, values, prepared.row<Input>(row), columns);
+      if constexpr (kOnAmx) Math::arrange(prepared.row<Input>(row), columns);
     });
     return prepared;
-  }
-
-  static constexpr int kParts = kStepDepth / Math::kDepth;
-
-  // Calls visit(column, panel, operand) for whole chunks, in order of depth, and fetches the next span meanwhile.
-  template <typename Visit>
-  [[gnu::always_inline]] static void forEachOperand(const Stored* chunks, int depth, Visit visit) {
-    using Run = typename Stored::Run;
-    constexpr int kRuns = Stored::kColumns / Run::kColumns;
-    constexpr int kRunBytes = kStripPanels * sizeof(Stored) / kRuns;
-    for (int first = 0; first < depth; first += Stored::kColumns, chunks += kStripPanels) {
-      const char* ahead = reinterpret_cast<const char*>(chunks + stripLength<Stored>(kSpanColumns));
-      OCTAVO_UNROLL
-      for (int run = 0; run < kRuns; ++run) {
-        OCTAVO_UNROLL
-        for (int line = 0; line < kRunBytes; line += kCacheLine)
-          __builtin_prefetch(ahead + run * kRunBytes + line, 0, 2);
-        const Run runs[kStripPanels] = {chunks[0].run(run), chunks[1].run(run), chunks[2].run(run), chunks[3].run(run)};
-        OCTAVO_UNROLL
-        for (int column = 0; column < Run::kColumns; column += Math::kDepth) {
-          OCTAVO_UNROLL
-          for (int panel = 0; panel < kStripPanels; ++panel) {
-            visit(first + run * Run::kColumns + column, panel, Math::operandOf(runs[panel], column));
-          }
-        }
-      }
-    }
-  }
-
-  // A span has room for its last chunk in full.
-  static void decodeSpan(const Stored* __restrict chunks, int depth, Input* __restrict decoded)
-    requires Chunked<Stored>
-  {
-    auto* operands = reinterpret_cast<typename Math::Operand*>(decoded);
-    forEachOperand(chunks, depth, [=](unsigned column, int panel, typename Math::Operand weights) {
-      operands[(column / kStepDepth * kStripPanels + panel) * kParts + column % kStepDepth / Math::kDepth] = weights;
-    });
-  }
-
-  // Says whether it took the product on. Its sums are those of `multiply`, to the bit.
-  static bool multiplyInPlace(const Product& product, const Stored* chunks)
-    requires Chunked<Stored>
-  {
-    if (product.rows > 1 || product.depth % Stored::kColumns != 0) return false;
-    const auto* input = static_cast<const Input*>(product.input);
-    Floats sums[kStripPanels] = {};
-    forEachOperand(chunks, product.depth, [&](int column, int panel, typename Math::Operand weights) {
-      sums[panel] = Math::accumulate(sums[panel], weights, Math::broadcast(input + column));
-    });
-    for (int panel = 0; panel < kStripPanels; ++panel) {
-      float* target = product.sums + panel * kLanes;
-      store(target, multiplyAdd(sums[panel], product.scales[panel], product.adds ? load(target) : Floats{}));
-    }
-    return true;
-  }
-
-  static bool multiplyInPlace(const Product& product, const Stored* span) {
-    if (!std::is_same_v<Stored, Input> && product.rows > kTileRows) return false;
-    multiplySpan(product, span);
-    return true;
-  }
-
-  static void decodeSpan(const Stored* weights, int depth, Input* decoded) {
-    for (int step = 0; step < depth * kStripRows; step += kStepElements) {
-      typename Math::Operand parts[kParts];
-      for (int part = 0; part < kParts; ++part) parts[part] = Math::decode(weights + step, part);
-      for (int part = 0; part < kParts; ++part)
-        reinterpret_cast<typename Math::Operand*>(decoded + step)[part] = parts[part];
-    }
-  }
-
-  template <typename T>
-  static void multiplySpan(Product product, const T* span) {
-    const void* panels[kStripPanels];
-    for (int panel = 0; panel < kStripPanels; ++panel) panels[panel] = span + panel * kStepElements;
-    product.panels = panels;
-    multiply<Math, T>(product);
   }
 
   void runTask(const Tensor& input, int strip, int firstRow, int rows, Scratch& scratch) const {
@@ -260,10 +120,7 @@ class Linear {
                             .adds = column > 0,
                             .ahead = &ahead,
                             .aheadBytes = static_cast<int>(stripLength<Stored>(depth) * sizeof(Stored))};
-      // Few rows decode their weights in registers. More rows share one decoding.
-      if (multiplyInPlace(product, span)) continue;
-      decodeSpan(span, depth, scratch.decoded);
-      multiplySpan(product, scratch.decoded);
+      multiplySpan(Math{}, product, span, scratch.decoded);
     }
     const auto finish = op_.output.dtype == DType::bf16 ? finishStrip<Bf16> : finishStrip<float>;
     finish(op_, strip, firstRow, rows, scratch.sums);
@@ -277,6 +134,12 @@ class Linear {
 
 Kernel compile(const LinearOp& op, Workspace& workspace) {
   const auto kernelOf = [&]<typename Math, typename Stored>(Math, Stored) {
+#ifdef OCTAVO_PAIR_MATH
+    // A group would fill only half of a run.
+    if constexpr (std::is_same_v<Math, PairMath>) {
+      if (workspace.amx && op.weight.dtype != DType::groupedF8) return Kernel(Linear<AmxMath, Stored>(op, workspace));
+    }
+#endif
     return Kernel(Linear<Math, Stored>(op, workspace));
   };
   if (!isChunked(op.weight.dtype)) return withMath(op.input.dtype, op.weight.dtype, kernelOf);

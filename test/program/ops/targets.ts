@@ -40,7 +40,7 @@ export class Target {
 
 /** Every instruction set that this machine has. Three threads share work unevenly. */
 export function cpuTargets() {
-  const all = ["avx512", "avx2", "portable"];
+  const all = ["amx", "avx512", "avx2", "portable"];
   const best = new Target("best", { kind: "cpu" });
   const first = all.indexOf(best.use((bed) => bed.device.traits().kernels));
   best.close();
