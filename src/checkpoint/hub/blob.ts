@@ -2,6 +2,7 @@ import { createHash } from "node:crypto";
 import { constants, createReadStream } from "node:fs";
 import { mkdir, open, rename, rm } from "node:fs/promises";
 import { dirname } from "node:path";
+import { pipeline } from "node:stream/promises";
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Response } from "undici";
 import { UserError } from "../../errors.js";
@@ -19,13 +20,14 @@ export interface BlobTransfer {
   signal: AbortSignal;
 }
 
+const BUFFER_BYTES = 2 ** 22;
 /** The pauses after attempts in a row that gained nothing. */
 const RETRY_DELAYS_MS = [100, 500, 2000, 5000, 15_000];
 
 /** Hashes what is on the disk, not what arrived, so that resumed bytes are checked too. */
 async function matchesHash(path: string, { hash, size }: RemoteFile): Promise<boolean> {
   const digest = hash.length === 64 ? createHash("sha256") : createHash("sha1").update(`blob ${size}\0`);
-  for await (const chunk of createReadStream(path, { highWaterMark: 1 << 22 })) digest.update(chunk);
+  for await (const chunk of createReadStream(path, { highWaterMark: BUFFER_BYTES })) digest.update(chunk);
   return digest.digest("hex") === hash;
 }
 
@@ -33,23 +35,27 @@ async function receive(transfer: BlobTransfer, partial: string, offset: number):
   const { file } = transfer;
   const response = await transfer.open(offset);
   let position = response.status === 206 ? offset : 0;
-  const target = await open(partial, constants.O_WRONLY | constants.O_CREAT);
-  try {
-    for await (const chunk of response.body ?? []) {
-      if (position + chunk.length > file.size) {
-        throw new UserError(`The hub sent more than the ${file.size} bytes that it lists for ${file.name}.`);
+  // Writing by position keeps the file right even where two processes both get the lock.
+  const handle = await open(partial, constants.O_WRONLY | constants.O_CREAT);
+  const target = handle.createWriteStream({ start: position, highWaterMark: BUFFER_BYTES, flush: true });
+  let failure: unknown;
+  // What has arrived reaches the disk even if the reply then fails.
+  async function* chunks(): AsyncGenerator<Uint8Array> {
+    try {
+      for await (const chunk of response.body ?? []) {
+        position += chunk.length;
+        if (position > file.size) {
+          throw new UserError(`The hub sent more than the ${file.size} bytes that it lists for ${file.name}.`);
+        }
+        yield chunk;
+        transfer.onProgress(position);
       }
-      // Writing by position keeps the file right even where two processes both get the lock.
-      for (let written = 0; written < chunk.length; ) {
-        written += (await target.write(chunk, written, chunk.length - written, position + written)).bytesWritten;
-      }
-      position += chunk.length;
-      transfer.onProgress(position);
+    } catch (error) {
+      failure = error;
     }
-    await target.datasync();
-  } finally {
-    await target.close();
   }
+  await pipeline(chunks, target);
+  if (failure) throw failure;
   if (position < file.size) throw new Error(`${file.name} ended after ${position} of ${file.size} bytes`);
 }
 
