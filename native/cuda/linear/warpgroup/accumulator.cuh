@@ -86,26 +86,27 @@ class Accumulator {
   __device__ void addGrouped(Sums& sums, During during) {
     constexpr int kInTile = kTileRowBytes / kF8GroupColumns;
     awaitStage();
-    GroupCodes next = loadGroup(0);
+    uint32_t codes[4];
+    loadCodes(groupAt(0), codes);
+    float2 units = unitsOf(groupAt(0));
 #pragma unroll 1
     for (int group = kInTile * depths_.first; group < kInTile * depths_.end; group++) {
-      GroupCodes own = next;
       const int stage = cursor_.stage, index = group & kInTile - 1;
-      const bool endsTile = index == kInTile - 1;
-      pinWords(own.codes);
+      const bool endsTile = index == kInTile - 1, last = group + 1 == kInTile * depths_.end;
+      pinWords(codes);
       beginProducts();
-      multiplyAsync(sums, own.codes, inputs_ + (stage * shape().stageBytes() + index * kF8GroupColumns),
+      multiplyAsync(sums, codes, inputs_ + (stage * shape().stageBytes() + index * kF8GroupColumns),
                     group > kInTile * depths_.first);
       commitProducts();
       if (endsTile) during(group / kInTile), cursor_.advance(parameters_.stages);
-      next.units = {1, 1};
-      if (group + 1 < kInTile * depths_.end) {
-        if (endsTile) awaitStage();
-        next = loadGroup(index + 1 & kInTile - 1);
-      }
-      const float2 ratios{own.units.x * fastReciprocal(next.units.x), own.units.y * fastReciprocal(next.units.y)};
+      if (endsTile && !last) awaitStage();
+      const GroupedF8::Group& next = groupAt(index + 1 & kInTile - 1);
+      const float2 nextUnits = last ? float2{1, 1} : unitsOf(next);
+      const float2 ratios{units.x * fastReciprocal(nextUnits.x), units.y * fastReciprocal(nextUnits.y)};
+      units = nextUnits;
       awaitProducts<0>();
-      pinWords(own.codes);
+      // No sooner: the product reads its codes' registers until it ends.
+      if (!last) loadCodes(next, codes);
       release(stage, endsTile);
       rescale(sums, ratios);
     }
@@ -147,19 +148,21 @@ class Accumulator {
   // A block of zeros may have a scale of zero, which cannot be a unit.
   __device__ static float unit(float scale) { return fabsf(scale) < 1e-20f ? 1e-20f : scale; }
 
-  struct GroupCodes {
-    uint32_t codes[4];
-    float2 units;
-  };
-
-  // The thread's part of a group of the current stage, whose tiles lie in halves.
-  __device__ GroupCodes loadGroup(unsigned index) const {
-    const int row = threadIdx.x % kWarp / 4, column = threadIdx.x % 4 * 4;
+  // Of the warp's tile in the current stage, where tiles lie in halves.
+  __device__ const GroupedF8::Group& groupAt(unsigned index) const {
     const uint8_t* half = memory_.ring + cursor_.stage * shape().stageBytes() + index / 2 * (shape().weightBytes() / 2);
-    const auto& group = reinterpret_cast<const GroupedF8::Group*>(half)[threadIdx.x / kWarp * 2 + index % 2];
-    const Run<float, 2> scales = group.scales[row];
-    const auto word = [&](int down, int along) { return group.template wordsAt<1>(row + down, column + along)[0]; };
-    return {{word(0, 0), word(8, 0), word(0, kChunkBytes), word(8, kChunkBytes)}, {unit(scales[0]), unit(scales[1])}};
+    return reinterpret_cast<const GroupedF8::Group*>(half)[threadIdx.x / kWarp * 2 + index % 2];
+  }
+
+  __device__ static float2 unitsOf(const GroupedF8::Group& group) {
+    const Run<float, 2> scales = group.scales[threadIdx.x % kWarp / 4];
+    return {unit(scales[0]), unit(scales[1])};
+  }
+
+  __device__ static void loadCodes(const GroupedF8::Group& group, uint32_t (&codes)[4]) {
+    const int row = threadIdx.x % kWarp / 4, column = threadIdx.x % 4 * 4;
+#pragma unroll
+    for (int i = 0; i < 4; i++) codes[i] = group.wordsAt<1>(row + i % 2 * 8, column + i / 2 * kChunkBytes)[0];
   }
 
   // By a factor for each of the thread's two weight rows.
