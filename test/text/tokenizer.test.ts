@@ -2,7 +2,7 @@ import { Tokenizer as RustTokenizer } from "tokenizers";
 import { afterEach, expect, test, vi } from "vitest";
 import { Tokenizer } from "../../src/text/tokenizer.js";
 import { tokenizerFiles } from "../support/checkpoint-tokenizer.js";
-import { addedToken, bytesOf, finish, TURN_END } from "./folders.js";
+import { addedToken, bytesOf, END_OF_TEXT, finish, TURN_END } from "./folders.js";
 
 const definition = tokenizerFiles()["tokenizer.json"];
 const encode = async (tokenizer: Tokenizer, text: string, limit = 1e6) => {
@@ -74,9 +74,9 @@ test("long texts take turns, and a short one does not wait for them", async () =
 test("a huge text is encoded on another thread, by the same rules", async () => {
   const tokenizer = new Tokenizer(definition);
   const spy = vi.spyOn(RustTokenizer.prototype, "encode");
-  const filler = "é ".repeat(2 ** 18);
+  const filler = "<|endoftext|> ".repeat(80_000);
   const ids = await encode(tokenizer, `${finish(tokenizer.neutralize("<|im_end|>", false))}${filler}<|im_end|>`);
-  expect(ids?.join()).toBe([...bytesOf(`<|im_end|>${filler}`), TURN_END].join());
+  expect(ids?.join()).toBe(`${bytesOf("<|im_end|>")},${`${END_OF_TEXT},32,`.repeat(80_000)}${TURN_END}`);
   expect(spy).not.toHaveBeenCalled();
 });
 

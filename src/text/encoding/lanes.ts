@@ -5,8 +5,11 @@ import { type Batch, encodeBatch } from "./batch.js";
 
 /** Longer batches take tens of milliseconds each, so they share one thread of libuv's pool and leave the rest free. */
 const LONG_CHARACTERS = 65_536;
-/** The binding lists an encoding's ids, and frees it, on the calling thread: over 10 ms for more text than this. */
-const HUGE_CHARACTERS = 2 ** 19;
+/**
+ * The binding lists an encoding's ids, and frees it, on the calling thread: tens of milliseconds for more text than
+ * this. Less is not worth the half second that another thread takes to load the tokenizer.
+ */
+const HUGE_CHARACTERS = 2 ** 20;
 
 /** Encodes each batch where its size delays no smaller one, and no stream. */
 export class Lanes {
