@@ -70,6 +70,11 @@ export class Matcher {
     private readonly stops: StopRules,
   ) {}
 
+  /** Otherwise the masks before tokens that are known already may be left out. */
+  get needsEveryMask(): boolean {
+    return this.counter !== undefined;
+  }
+
   take(token: number): void {
     if (!this.matcher.acceptToken(token)) throw new Error(`The grammar does not allow token ${token} here`);
     this.counter?.take(token);

@@ -22,8 +22,14 @@ const MOST_MOVES = 3;
 
 /** A thread computes about this many masks during a forward pass. More sequences get a copy of their grammar. */
 const CROWD = 32;
-/** A copy takes as long as many tokens, so up to this many share a thread rather than wait for it. */
+/** A copy takes as long as many tokens, so up to this many share a thread until it is ready. */
 const MOST_CROWDED = 128;
+
+function flagAfter(event: Promise<void>): Int32Array {
+  const flag = new Int32Array(new SharedArrayBuffer(4));
+  event.then(() => Atomics.store(flag, 0, 1));
+  return flag;
+}
 
 /** Threads start as they are needed. While there are enough, no two grammars in use share one, or delay each other. */
 export class GrammarPool {
@@ -59,20 +65,24 @@ export class GrammarPool {
 
   async #follow(key: string, grammar: Grammar, channel: MaskChannel, stops: StopRules): Promise<void> {
     const id = (this.#lastId++ % (2 ** 31 - 1)) + 1;
-    for (let moves = 0, done = false; !done && !channel.closed; moves++) {
-      await this.#withThread(key, grammar, async (thread) => {
+    let moves = 0;
+    for (let done = false; !done && !channel.closed; ) {
+      await this.#withThread(key, grammar, async (thread, copy) => {
         try {
-          await thread.follow({ id, key, memory: channel.memory, ...stops });
-          done = true;
+          done = await thread.follow({ id, key, memory: channel.memory, recall: copy && flagAfter(copy), ...stops });
         } catch (error) {
-          if (!thread.stopped || thread.culprit === id || moves === MOST_MOVES) throw error;
+          if (!thread.stopped || thread.culprit === id || moves++ === MOST_MOVES) throw error;
         }
       });
     }
   }
 
-  /** Calls `use` at a moment when the thread holds the grammar. */
-  async #withThread(key: string, grammar: Grammar, use: (thread: GrammarThread) => Promise<void>): Promise<void> {
+  /** Calls `use` at a moment when the thread holds the grammar. If the thread is crowded, `copy` will make room. */
+  async #withThread(
+    key: string,
+    grammar: Grammar,
+    use: (thread: GrammarThread, copy?: Promise<void>) => Promise<void>,
+  ): Promise<void> {
     for (;;) {
       if (this.#closed) throw new Error("The grammar pool is closed");
       this.#threads = this.#threads.filter((thread) => !thread.stopped);
@@ -87,10 +97,11 @@ export class GrammarPool {
       const crowded = free.find(
         (thread) => thread.holds(key) && thread.lastFollowed === key && thread.followed < MOST_CROWDED,
       );
-      if (crowded) {
-        compilation?.catch(() => {});
-        return use(crowded);
-      }
+      if (crowded)
+        return use(
+          crowded,
+          compilation?.catch(() => {}),
+        );
       await (compilation ?? Promise.race(this.#compilations.values()).catch(() => {}));
     }
   }

@@ -36,4 +36,6 @@ export interface FollowTask extends StopRules {
   id: number;
   key: string;
   memory: MaskMemory;
+  /** Once its word is set, the task ends at the next token, for another thread to take over. */
+  recall?: Int32Array;
 }

@@ -76,13 +76,14 @@ export class GrammarThread {
     this.#cache.add(key);
   }
 
-  async follow(task: FollowTask): Promise<void> {
+  /** Resolves to false if the task was recalled. */
+  async follow(task: FollowTask): Promise<boolean> {
     this.#cache.delete(task.key);
     this.#cache.add(task.key);
     this.lastFollowed = task.key;
     if (this.followed++ === 0) this.#watch();
     try {
-      await this.#pool.run(task, { name: "follow" });
+      return await this.#pool.run(task, { name: "follow" });
     } finally {
       if (--this.followed === 0) clearInterval(this.#watchdog);
     }

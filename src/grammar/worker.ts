@@ -22,24 +22,27 @@ export default async function compile({ key, grammar, evicted }: CompileTask): P
   }
 }
 
-/** Starts from the reply's first token, so it can take over from a thread that was stopped. */
-export async function follow({ id, key, memory, ...stops }: FollowTask): Promise<void> {
+/** Starts from the reply's first token, so it can take over from another thread. Returns false if it is recalled. */
+export async function follow({ id, key, memory, recall, ...stops }: FollowTask): Promise<boolean> {
   const channel = new MaskChannel(memory);
   const matcher = await compiler.match(cache.get(key) as Compiled, stops);
   try {
     for (let count = 0; !channel.closed; count++) {
       Atomics.store(pulse, Pulse.sequence, id);
       if (count > 0) matcher.take(memory.tokens[count - 1]);
-      const mask = await matcher.mask();
+      const due = channel.posted === count && !channel.hasMask(count);
+      const mask = due || matcher.needsEveryMask ? await matcher.mask() : undefined;
       Atomics.store(pulse, Pulse.sequence, 0);
       Atomics.add(pulse, Pulse.masks, 1);
-      if (channel.posted === count && !channel.hasMask(count)) {
+      if (due && mask) {
         memory.mask.set(mask);
         channel.answer(count);
       }
       await channel.waitForToken(count);
-      if (stops.stopTokens.includes(memory.tokens[count])) return;
+      if (stops.stopTokens.includes(memory.tokens[count])) break;
+      if (recall && Atomics.load(recall, 0) !== 0) return false;
     }
+    return true;
   } finally {
     Atomics.store(pulse, Pulse.sequence, 0);
     matcher.dispose();

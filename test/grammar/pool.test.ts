@@ -68,14 +68,21 @@ test("a crowd gets a copy of its grammar on another thread, and does not wait fo
   expect(copy.mock.contexts).toMatchObject([{ followed: 0 }]);
 });
 
-test("a crowd too large for one thread is answered over two", async () => {
-  const constraint = await createPool({ threads: 2 }).compile(ABC, [END]);
-  const spy = vi.spyOn(GrammarThread.prototype, "follow");
-  onTestFinished(() => spy.mockRestore());
-  for (const sequence of Array.from({ length: 200 }, () => follow(constraint))) {
-    expect(await sequence.allowed()).toEqual([A]);
+test.each([
+  ["a text", ABC, "ab", [C]],
+  ["a counted string", json({ type: "string", maxLength: 9 }), '"123456789', [34]],
+])("a crowd within %s spreads over the copy once it is ready", async (_, grammar, start, next) => {
+  const constraint = await createPool({ threads: 2 }).compile(grammar, [END]);
+  const compile = vi.spyOn(GrammarThread.prototype, "compile");
+  onTestFinished(() => compile.mockRestore());
+  const crowd = Array.from({ length: 100 }, () => follow(constraint));
+  await compile.mock.results[0].value;
+  for (const token of Buffer.from(start)) {
+    await Promise.all(crowd.map(({ allowed }) => allowed()));
+    for (const { draw } of crowd) draw(token);
   }
-  expect(new Set(spy.mock.contexts).size).toBe(2);
+  for (const { allowed } of crowd) expect(await allowed()).toEqual(next);
+  expect((compile.mock.contexts[0] as GrammarThread).followed).toBeGreaterThanOrEqual(32);
 });
 
 test("a compilation past its deadline is refused, and the sequences on its thread go on", async () => {
