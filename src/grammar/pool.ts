@@ -27,7 +27,7 @@ const MOST_CROWDED = 128;
 
 function flagAfter(event: Promise<void>): Int32Array {
   const flag = new Int32Array(new SharedArrayBuffer(4));
-  event.then(() => Atomics.store(flag, 0, 1));
+  event.then(() => Atomics.store(flag, 0, 1)).catch(() => {});
   return flag;
 }
 
