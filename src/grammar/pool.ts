@@ -97,11 +97,11 @@ export class GrammarPool {
       const crowded = free.find(
         (thread) => thread.holds(key) && thread.lastFollowed === key && thread.followed < MOST_CROWDED,
       );
-      if (crowded)
-        return use(
-          crowded,
-          compilation?.catch(() => {}),
-        );
+      if (crowded) {
+        // A copy that fails harms no one who stays.
+        compilation?.catch(() => {});
+        return use(crowded, compilation);
+      }
       await (compilation ?? Promise.race(this.#compilations.values()).catch(() => {}));
     }
   }
