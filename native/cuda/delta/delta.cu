@@ -4,8 +4,8 @@
 
 namespace octavo::cuda {
 
-// On an H100 with 32 heads of 128, the forms take equal time at 8 rows for one sequence, and at 16 for many.
-constexpr int kShortestChunked = 12;
+// On an H100 with 32 heads of 128, the forms take equal time at 12 rows for one sequence, and at 24 for many.
+constexpr int kShortestChunked = 20;
 static_assert(kShortestChunked > kGraphSequenceRows);
 
 Launch compile(Context& context, const DeltaOp& op) {
