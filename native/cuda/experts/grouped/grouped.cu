@@ -16,10 +16,11 @@ bool usesWarpgroups(const Context& context, const ExpertsOp& op, const ExpertSta
 // Room for most members' picks if the routing is even. Narrower batches leave more of the ring to the weights.
 int batchSlotsFor(const ExpertsOp& op, int rows) {
   const int expected = op.routedCount > 0 ? rows * op.routing.chosen / op.routing.experts : rows;
-  return expected <= 16   ? kBatchMultiple
-         : expected <= 40 ? kNarrowBatch
-         : expected <= 96 ? kWidestBatch / 2
-                          : kWidestBatch;
+  return expected <= 16    ? kBatchMultiple
+         : expected <= 40  ? kNarrowBatch
+         : expected <= 96  ? 128
+         : expected <= 160 ? 192
+                           : kWidestBatch;
 }
 
 // The scratch memory of a step of `rows` rows, however they are routed.
@@ -86,7 +87,7 @@ RowLaunch compileGrouped(Context& context, const ExpertsOp& op) {
     const Slabs& inner = buffers.gateUp.outputs;
     const bool narrow = plan.batchSlots <= kNarrowBatch;
     // Few enough to wait beside a narrow product, so that the next can start.
-    const int innerBlocks = std::min(inner.slots / kRowWarps, (narrow ? 4 : 16) * context.multiprocessors);
+    const int innerBlocks = std::min(inner.slots / kRowWarps, narrow ? 4 * context.multiprocessors : INT_MAX);
     const int combineBlocks = rows * ceilDivide(op.output.columns, kRowThreads * kRun);
     context.launch(planBatches, {dim3(ceilDivide(rows, kPlannerWarps)), kPlannerThreads}, op, context.step,
                    static_cast<Counters*>(memory.get()), plan);

@@ -1,7 +1,7 @@
 // What the kernels of the grouped path hand to each other.
 //
-// Each pick that the op holds gets a slot. A member's slots are consecutive and start on a multiple of 8. The order
-// among them varies from run to run, which no result depends on.
+// Each pick that the op holds gets a slot. A member's slots are consecutive and start on a multiple of 8. The order of
+// members, and of a member's slots, varies from run to run, which no result depends on.
 #pragma once
 
 #include "cuda/experts/kernels.h"

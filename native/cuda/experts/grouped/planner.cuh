@@ -18,46 +18,61 @@ struct Counters {
 };
 static_assert(sizeof(Counters) <= kCounterBytes);
 
-__device__ inline Totals operator+(Totals a, Totals b) { return {a.batches + b.batches, a.slots + b.slots}; }
+// How a member's picks are cut into batches, which are about equal.
+struct Cut {
+  int picks = 0, batches = 0, batchSlots = 0;
 
-// Returns `totals` plus what the threads before this one have, and adds the whole block's to `totals`.
-__device__ inline Totals scanBlock(Totals own, Totals& totals) {
-  __shared__ Totals warps[kPlannerWarps];
-  Totals upToHere = own;
-#pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const Totals earlier{__shfl_up_sync(kAllLanes, upToHere.batches, distance),
-                         __shfl_up_sync(kAllLanes, upToHere.slots, distance)};
-    if (lane() >= distance) upToHere = upToHere + earlier;
-  }
-  __syncthreads();  // the last scan has been read
-  if (lane() == kWarp - 1) warps[threadIdx.x / kWarp] = upToHere;
-  __syncthreads();
-  Totals before{upToHere.batches - own.batches, upToHere.slots - own.slots};
-#pragma unroll
-  for (int warp = 0; warp < kPlannerWarps; warp++) {
-    if (warp == threadIdx.x / kWarp) before = before + totals;
-    totals = totals + warps[warp];
-  }
-  return before;
-}
+  Cut() = default;
+  __device__ Cut(int picks, int mostSlots)
+      : picks(picks),
+        batches(ceilDivide(picks, mostSlots)),
+        batchSlots(roundUp(ceilDivide(picks, batches), kBatchMultiple)) {}
 
-// A member's batches are about equal.
+  __device__ int widthClass() const { return (kWidestBatch - batchSlots) / kBatchMultiple; }
+};
+
+// Members with wider batches come first. Blocks that take turns at the tiles then get equal shares of each width.
 __device__ inline void cutIntoBatches(int members, Counters& counters, const Plan& plan) {
-  Totals totals{};
-  for (int first = 0; first < members; first += kPlannerThreads) {
-    const int member = first + threadIdx.x;
-    const int count = member < members ? atomicExch(&counters.picks[member].value, 0) : 0;
-    const int batches = ceilDivide(count, plan.batchSlots);
-    const Totals before = scanBlock({batches, roundUp(count, kSlotMultiple)}, totals);
-    if (count == 0) continue;
-    plan.firstSlots[member] = before.slots;
-    const int size = roundUp(ceilDivide(count, batches), kBatchMultiple);
-    for (int i = 0; i < batches; i++) {
-      plan.batches[before.batches + i] = {member, before.slots + i * size, min(size, count - i * size), batches == 1};
+  constexpr int kClasses = kWidestBatch / kBatchMultiple, kMembersEach = ceilDivide(kMostMembers, kPlannerThreads);
+  __shared__ Totals classes[kClasses];
+  if (threadIdx.x < kClasses) classes[threadIdx.x] = {};
+  int picks[kMembersEach];
+  const auto eachMember = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < kMembersEach; i++) {
+      if (const int member = i * kPlannerThreads + threadIdx.x; member < members) visit(i, member);
     }
-  }
-  if (threadIdx.x == 0) *plan.totals = totals, counters.finishedBlocks.value = 0;
+  };
+  eachMember([&](int i, int member) { picks[i] = atomicExch(&counters.picks[member].value, 0); });
+  __syncthreads();
+  Cut cuts[kMembersEach];
+  Totals inClass[kMembersEach];
+  eachMember([&](int i, int) {
+    if (picks[i] == 0) return;
+    const Cut& cut = cuts[i] = {picks[i], plan.batchSlots};
+    Totals& totals = classes[cut.widthClass()];
+    inClass[i] = {atomicAdd(&totals.batches, cut.batches), atomicAdd(&totals.slots, roundUp(cut.picks, kSlotMultiple))};
+  });
+  __syncthreads();
+  const auto plusClassesBefore = [&](Totals totals, int end) {
+#pragma unroll
+    for (int i = 0; i < kClasses; i++) {
+      if (i < end) totals = {totals.batches + classes[i].batches, totals.slots + classes[i].slots};
+    }
+    return totals;
+  };
+  eachMember([&](int i, int member) {
+    const Cut& cut = cuts[i];
+    if (cut.picks == 0) return;
+    const Totals before = plusClassesBefore(inClass[i], cut.widthClass());
+    plan.firstSlots[member] = before.slots;
+#pragma unroll 1
+    for (int batch = 0, done = 0; batch < cut.batches; batch++, done += cut.batchSlots) {
+      plan.batches[before.batches + batch] = {member, before.slots + done, min(cut.batchSlots, cut.picks - done),
+                                              cut.batches == 1};
+    }
+  });
+  if (threadIdx.x == 0) *plan.totals = plusClassesBefore({}, kClasses), counters.finishedBlocks.value = 0;
 }
 
 // A warp a token.

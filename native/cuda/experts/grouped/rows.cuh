@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/experts/grouped/layout.cuh"
+#include "cuda/wide_load.cuh"
 
 namespace octavo::cuda::experts {
 
@@ -139,7 +140,8 @@ static __global__ void __launch_bounds__(kRowThreads, 8)
     const uint8_t* const source = inner.at(slot, lane() * sizeof(PackedRun));
     const auto load = [&](PackedRun& run, int first) {
       run = {};
-      if (first + lane() * kRun < columns) run = loadPacked(source + inner.distance(first * sizeof(bf16)));
+      if (first + lane() * kRun >= columns) return;
+      run = loadWithNeighbours(reinterpret_cast<const PackedRun*>(source + inner.distance(first * sizeof(bf16))));
     };
     __nv_bfloat162 largest{};
 #pragma unroll 1
