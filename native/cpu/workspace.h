@@ -43,7 +43,7 @@ struct Workspace {
   Scratch local;     // A part for each thread.
   PerGroup<std::unique_ptr<CpuGroup>> groups;
   std::vector<Verdicts> verdicts;  // For each slot.
-  bool amx = false;                // Whether linears may use it.
+  bool amx = false;                // Linears then use it. Its processors' vectors multiply FP32 faster than bf16.
   Result* results = nullptr;       // Of the step that is running.
 };
 

@@ -1,5 +1,5 @@
-// Intel's eight tile registers, each set to 16 rows of 64 bytes. They are written out here because GCC's intrinsics do
-// not say that they touch memory.
+// Intel's eight tile registers, each of up to 16 rows of 64 bytes. They are written out here because GCC's intrinsics
+// do not say that they touch memory.
 #pragma once
 
 #include <cstddef>
@@ -9,15 +9,14 @@ namespace octavo::cpu::amx {
 
 constexpr int kRows = 16;
 
-// A thread must call this before it uses them.
-inline void configure() {
-  struct alignas(64) Shapes {
-    uint8_t palette[16] = {1};
-    uint16_t rowBytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
-    uint8_t rows[16] = {kRows, kRows, kRows, kRows, kRows, kRows, kRows, kRows};
-  };
-  static constexpr Shapes kShapes;
-  asm volatile("ldtilecfg %0" ::"m"(kShapes));
+// A thread must call this before it uses them. Tiles 0 to 5 get only `rows` rows, which shortens the work on them.
+inline void configure(uint8_t rows) {
+  struct alignas(64) {
+    uint8_t palette[16];
+    uint16_t rowBytes[16];
+    uint8_t rows[16];
+  } shapes{{1}, {64, 64, 64, 64, 64, 64, 64, 64}, {rows, rows, rows, rows, rows, rows, kRows, kRows}};
+  asm volatile("ldtilecfg %0" ::"m"(shapes));
 }
 
 template <int Tile>

@@ -75,7 +75,7 @@ inline void multiplyTiles(const Product& product, const Bf16* span, const void* 
 
 template <typename Stored>
 void multiplySpan(AmxMath, const Product& product, const Stored* span, Bf16* decoded) {
-  if (!product.adds) amx::configure();
+  if (!product.adds) amx::configure(std::min(product.rows, amx::kRows));
   const int depth = product.depth, wholeRuns = roundUp(depth, AmxMath::kColumns);
   if constexpr (std::is_same_v<Stored, Bf16>) {
     if (depth == wholeRuns) return multiplyTiles(product, span, *product.ahead, product.aheadBytes);

@@ -145,9 +145,9 @@ class Attention {
 }  // namespace
 
 Kernel compile(const AttentionOp& op, Workspace& workspace) {
-  return withMath(op.qkv.dtype, op.cache.dtype, [&]<typename Math, typename Stored>(Math, Stored) {
-    return Kernel(Attention<Math, Stored>(op, workspace));
-  });
+  return withMath(
+      workspace.amx ? DType::f32 : op.qkv.dtype, op.cache.dtype,
+      [&]<typename Math, typename Stored>(Math, Stored) { return Kernel(Attention<Math, Stored>(op, workspace)); });
 }
 
 }  // namespace octavo::cpu::OCTAVO_ISA
