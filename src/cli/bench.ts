@@ -70,7 +70,7 @@ function deviceCommand(name: string, description: string): Command {
   return new Command(name)
     .description(description)
     .addOption(new Option("--device <kind>", "where to run").choices(["auto", "cpu", "cuda"]).default("auto"))
-    .option("--kernels <name>", "kernels other than the best: avx2 or portable on CPU, generic on CUDA")
+    .option("--kernels <name>", "kernels other than the best: avx512, avx2 or portable on CPU, generic on CUDA")
     .option("--threads <count>", "CPU threads (default: one a core)", count);
 }
 

@@ -72,7 +72,7 @@ function addDeviceFlags(command: Command): void {
       "CPU threads for each rank (default: the available cores, divided)",
       integerFrom(1, 1024),
     )
-    .option("--kernels <name>", "avx2 or portable on CPU, generic on CUDA (default: the fastest)")
+    .option("--kernels <name>", "avx512, avx2 or portable on CPU, generic on CUDA (default: the fastest)")
     .option("--deterministic", "make results independent of the load on CUDA (env: VLLM_BATCH_INVARIANT=1)")
     .option("--enforce-eager", "capture no CUDA graphs")
     .addOption(new Option("--no-enforce-eager").hideHelp());

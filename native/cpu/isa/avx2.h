@@ -28,9 +28,12 @@ inline Floats widenF8(const F8* step, int column) {
   return _mm256_cvtph_ps(column % 2 == 0 ? _mm256_castsi256_si128(halves) : _mm256_extracti128_si256(halves, 1));
 }
 
+// Moving the sign into place brings the other three bits along, so the table holds them too, and they cancel.
 inline Floats widenF4(Vector<uint32_t, kLanes> codes) {
+  using Words = Vector<uint32_t, kLanes>;
   constexpr Floats kMagnitudes = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
-  return _mm256_or_ps(_mm256_permutevar8x32_ps(kMagnitudes, (__m256i)codes), (Floats)(codes << 28 & 0x80000000));
+  const Words table = (Words)kMagnitudes ^ Words{0, 1, 2, 3, 4, 5, 6, 7} << 28;
+  return (Floats)((Words)_mm256_permutevar8x32_epi32((__m256i)table, (__m256i)codes) ^ codes << 28);
 }
 
 }  // namespace octavo::cpu::avx2
