@@ -4,7 +4,7 @@ import { GRAPH_SEQUENCE_ROWS } from "../../program/buckets.js";
 import { buildStep } from "../../program/build-step.js";
 import { tensorBytes } from "../../program/tensors.js";
 import { storedBytes } from "../../program/weight-traffic.js";
-import { copies } from "../kernels/benchmarks.js";
+import { copies, inLaps } from "../kernels/benchmarks.js";
 import type { CardMonitor, CardState } from "../kernels/card-monitor.js";
 import { placeLinearWeights, tensorCoreGain } from "../kernels/linear-case.js";
 import { medianMilliseconds } from "../kernels/measure.js";
@@ -58,7 +58,7 @@ export async function measureGemm(
   const megaflops = (2 * batch * m * n * k) / 1e6;
   const { graphs } = device.traits();
   const mostCopies = Math.ceil((graphs ? RUN_MEGAFLOPS.cuda : RUN_MEGAFLOPS.cpu) / megaflops);
-  const ops = copies(
+  const rotation = copies(
     batch * weightBytes,
     (index) =>
       products.map((product) => (index > 0 ? { ...product, ...placeLinearWeights(bed, linear, data) } : product)),
@@ -66,6 +66,7 @@ export async function measureGemm(
   ).flat();
 
   const capture = graphs && m <= MOST_CAPTURED_ROWS;
+  const ops = inLaps(rotation, capture).slice(0, batch * mostCopies);
   const program = device.compile(ops, { capture });
   const step = stepOf(m, capture ? GRAPH_SEQUENCE_ROWS : m);
   const microsecondsOver = (span: number): number =>

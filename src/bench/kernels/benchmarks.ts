@@ -30,11 +30,17 @@ export type Batch = readonly [sequences: number, context: number, rows: number];
 export const ROTATION_BYTES = 200e6;
 const MOST_COPIES = 256;
 export const MOST_CAPTURED_ROWS = 256;
+const FEWEST_CAPTURED_OPS = 48;
 
 export function copies<T>(bytes: number, make: (index: number) => T, most = MOST_COPIES): T[] {
   return Array.from({ length: Math.min(Math.ceil(ROTATION_BYTES / bytes), MOST_COPIES, most) }, (_, index) =>
     make(index),
   );
+}
+
+/** A graph's launch takes as long as a small product, so copies repeat until there are enough to share it. */
+export function inLaps<T>(rotation: T[], captured: boolean): T[] {
+  return new Array<T[]>(captured ? Math.ceil(FEWEST_CAPTURED_OPS / rotation.length) : 1).fill(rotation).flat();
 }
 
 export function stepOfRows(rows: number): Pick<Workload, "step" | "capturable"> {
@@ -47,8 +53,9 @@ export function linearBenchmark(name: string, spec: LinearCase): Benchmark {
     const data = linearData(spec);
     const op = placeLinear(bed, spec, data);
     const weightBytes = matrixBytes(op.weight);
+    const rotation = copies(weightBytes, () => ({ ...op, ...placeLinearWeights(bed, spec, data) }));
     return {
-      ops: copies(weightBytes, () => ({ ...op, ...placeLinearWeights(bed, spec, data) })),
+      ops: inLaps(rotation, bed.device.traits().graphs && spec.rows <= MOST_CAPTURED_ROWS),
       ...stepOfRows(spec.rows),
       bytes: weightBytes + tensorBytes(op.input) + tensorBytes(op.output),
       flops: 2 * spec.rows * spec.n * spec.k,
