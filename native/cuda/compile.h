@@ -28,6 +28,4 @@ Launch compile(Context& context, const LookUpDraftsOp& op);
 Launch compile(Context& context, const CopyRowsOp& op);
 Launch compile(Context& context, const SpreadLogitsOp& op);
 
-DecodeBudget decodeBudgetOf(const Context& context, const AttentionOp& op);
-
 }  // namespace octavo::cuda

@@ -14,7 +14,7 @@ bool isCollective(const Op& op) {
 }
 
 // A graph is captured for a full step of single rows.
-StepShape graphShapeOf(const StepLimits& capacity, DecodeBudget budget) {
+StepShape graphShapeOf(const StepLimits& capacity, AttentionBudget budget) {
   const int sequences = std::min(capacity.tokens, capacity.sequences);
   return {.tokens = capacity.tokens,
           .outputs = capacity.outputs,
@@ -40,7 +40,12 @@ Launch captureGraph(Context& context, std::vector<Launch> launches, const StepSh
   check(cudaGraphInstantiate(&instance, graph), "instantiating a graph");
   const std::shared_ptr<CUgraphExec_st> executable(instance, cudaGraphExecDestroy);
   check(cudaGraphUpload(instance, context.stream), "uploading a graph");
-  return [&context, executable, launches = std::move(launches)](const StepShape&) {
+  return [&context, executable, launches = std::move(launches)](const StepShape& step) {
+    // A step whose sequences share long prefixes takes kernels that the graph lacks.
+    if (step.appends) {
+      for (const Launch& launch : launches) launch(step);
+      return;
+    }
     check(cudaGraphLaunch(executable.get(), context.stream), "launching a graph");
     context.fence();
   };
@@ -48,7 +53,7 @@ Launch captureGraph(Context& context, std::vector<Launch> launches, const StepSh
 
 class CudaProgram final : public Program {
  public:
-  CudaProgram(StepQueue& queue, std::vector<Launch> head, std::vector<Launch> tail, DecodeBudget budget)
+  CudaProgram(StepQueue& queue, std::vector<Launch> head, std::vector<Launch> tail, AttentionBudget budget)
       : queue_(queue), head_(std::move(head)), tail_(std::move(tail)), budget_(budget) {}
 
   void run(const Step& step) override {
@@ -67,7 +72,7 @@ class CudaProgram final : public Program {
  private:
   StepQueue& queue_;
   const std::vector<Launch> head_, tail_;  // The tail starts at the first sample op.
-  const DecodeBudget budget_;
+  const AttentionBudget budget_;
   StepShape shape_;
 };
 
@@ -75,13 +80,9 @@ class CudaProgram final : public Program {
 
 std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, const std::vector<Op>& ops,
                                         const StepLimits& capacity, bool capture) {
-  DecodeBudget budget{context.multiprocessors, context.deterministic};
+  AttentionBudget budget{context.multiprocessors, context.deterministic};
   for (const Op& op : ops) {
-    if (auto* attention = std::get_if<AttentionOp>(&op)) {
-      const DecodeBudget own = decodeBudgetOf(context, *attention);
-      budget.blocksPerPart = std::max(budget.blocksPerPart, own.blocksPerPart);
-      budget.spanRows = std::min(budget.spanRows, own.spanRows);
-    }
+    if (auto* attention = std::get_if<AttentionOp>(&op)) budget.include(budgetOf(context, *attention));
   }
   const StepShape graphShape = graphShapeOf(capacity, budget);
 

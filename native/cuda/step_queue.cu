@@ -87,7 +87,7 @@ StepQueue::StepQueue(Context& context)
   context.load(rewindStep);
 }
 
-StepShape StepQueue::begin(const Step& step, DecodeBudget budget) {
+StepShape StepQueue::begin(const Step& step, AttentionBudget budget) {
   Slot& next = slot(begun_);
   auto& plan = *static_cast<StepPlan*>(next.plan.get());
   plan.results = static_cast<Result*>(next.results.get());

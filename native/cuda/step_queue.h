@@ -15,7 +15,7 @@ class StepQueue {
   explicit StepQueue(Context& context);
 
   // Plans the step and sends it. `end` follows its launches.
-  StepShape begin(const Step& step, DecodeBudget budget);
+  StepShape begin(const Step& step, AttentionBudget budget);
   void addLateWords(const Step& step);
   void end();
   bool oldestIsDone() const;

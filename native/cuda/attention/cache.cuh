@@ -12,6 +12,10 @@ __device__ inline uint32_t keyRowOf(const AttentionOp& op, const int32_t* blocks
   return (block * op.kvHeads + kvHead) * 2 * op.blockSize + (position & (op.blockSize - 1));
 }
 
+// Hopper's prefill copies runs of this many rows whole, so the values after a prompt's last are zeroed to its run's
+// end.
+OCTAVO_SHARED inline int pageRunOf(const AttentionOp& op) { return op.blockSize < 16 ? op.blockSize : 16; }
+
 // A row's chunks are permuted by its position, so that pages can be copied to shared memory as they are, and the
 // same chunk of eight neighbouring rows still lies on different banks.
 template <int kHeadSize, typename Cached>

@@ -53,10 +53,14 @@ class HeadShare {
   };
 
   __device__ static Stored load(const AttentionOp& op, const bf16* head) {
+    return gather(op, [&](int dimension) { return head + dimension; });
+  }
+
+  __device__ static Stored gather(const AttentionOp& op, auto addressOf) {
     Stored stored;
 #pragma unroll
     for (int run = 0; run < kRuns; run++) {
-      stored.runs[run] = loadRun<kRun / 2>(reinterpret_cast<const uint32_t*>(head + dimensionOf(op, run)));
+      stored.runs[run] = loadRun<kRun / 2>(reinterpret_cast<const uint32_t*>(addressOf(dimensionOf(op, run))));
     }
     return stored;
   }
@@ -105,6 +109,17 @@ class HeadShare {
   __device__ void forEachRun(const AttentionOp& op, auto visit) const {
 #pragma unroll
     for (int run = 0; run < kRuns; run++) visit(dimensionOf(op, run), runs_[run]);
+  }
+
+  // The same, with each run packed as Math has queries.
+  template <typename Math>
+  __device__ void forEachQueryRun(const AttentionOp& op, auto visit) const {
+    forEachRun(op, [&](int dimension, const auto& run) {
+      Run<uint32_t, kRun / 2> pairs;
+#pragma unroll
+      for (int i = 0; i < kRun / 2; i++) pairs[i] = Math::packQuery(run[2 * i], run[2 * i + 1]);
+      visit(dimension, pairs);
+    });
   }
 
   // Into one of `rows`, which are laid out as the cache's are.

@@ -7,20 +7,41 @@
 
 namespace octavo::cuda {
 
-// Sequences with few rows, from raw projections to output in one kernel.
-Launch compileDecode(Context& context, const AttentionOp& op);
-// Sequences with more rows: one kernel fills the cache, and a second attends through it.
-Launch compileAppend(Context& context, const AttentionOp& op);
-Launch compileGenericPrefill(Context& context, const AttentionOp& op);
-// Hopper. Null for head sizes that it lacks.
-Launch compileWarpgroupPrefill(Context& context, const AttentionOp& op);
+// In scratch memory, a query's mean over one part is followed by its total weight, as a base-2 logarithm.
+OCTAVO_SHARED constexpr int partFloatsOf(int headSize) { return headSize + 4; }
+
+// Sequences with few rows, from raw projections to output in one kernel, unless the step appends. Spans that share keys
+// leave the means of their other keys in `ownMeans`, as [row][head][partFloatsOf].
+Launch compileDecode(Context& context, const AttentionOp& op, float* ownMeans);
+
+// Sequences with more rows: one kernel caches all the step's rows, a second attends through it, and a third merges any
+// parts.
+struct Prefill {
+  AttentionOp op;
+  const Step* step;
+  const PrefillWork* work;
+  float* parts;  // [part of split work][KV head][query][partFloatsOf]
+  const float* ownMeans;
+  // If not null, the first kernel leaves a Rotation here for each such row, and the second rotates its queries.
+  void* rotations;
+  float outputFactor;
+};
+constexpr int kWidestHeadRotatedLate = 128;
+
+// `count` is of rows for the first kernel, and of work for the others.
+using PrefillLaunch = std::function<void(const Prefill&, int count)>;
+PrefillLaunch compileAppend(Context& context, const AttentionOp& op);
+PrefillLaunch compileGenericPrefill(Context& context, const AttentionOp& op);
+// Hopper. Null for the sizes of heads and blocks that it lacks.
+PrefillLaunch compileWarpgroupPrefill(Context& context, const AttentionOp& op);
+PrefillLaunch compileMerge(Context& context);
 
 // The most query heads that read one KV head.
 inline int widestGroup(const AttentionOp& op) { return std::min(op.groupSize, op.heads); }
 
 // Calls compile.operator()<head size, the cache's element>().
 template <typename Compile>
-Launch withHeadType(const AttentionOp& op, Compile compile) {
+auto withHeadType(const AttentionOp& op, Compile compile) {
   const auto sized = [&]<int kHeadSize>() {
     return op.cache.dtype == DType::f8 ? compile.template operator()<kHeadSize, f8>()
                                        : compile.template operator()<kHeadSize, bf16>();

@@ -1,7 +1,7 @@
 // The streaming softmax of 16 query rows, in the registers of a warp and in the layout of its tensor-core sums.
 #pragma once
 
-#include "core/ops/attention.h"
+#include "cuda/attention/operands.cuh"
 #include "cuda/reduce.cuh"
 
 namespace octavo::cuda {
@@ -10,8 +10,17 @@ constexpr int kQueryTileRows = 16;
 // Stands in for the largest score until one is seen. It is finite, so that no difference is NaN.
 constexpr float kNoScore = -1e30f;
 
-// A lane holds two rows, and `half` picks one. kWidened: keys and values are shrunk, as widenPair leaves them.
-template <int kHeadSize, int kKeys, bool kWidened>
+// A lane holds two rows, and `half` picks one.
+__device__ inline int laneRow(int half) { return threadIdx.x % kWarp / 4 + 8 * half; }
+
+struct RowTotal {
+  float factor;     // turns the row's sums into its mean
+  float logWeight;  // base 2
+};
+using RowTotals = Run<RowTotal, 2>;
+
+// kWidened: keys and values are shrunk, as widenPair leaves them.
+template <int kHeadSize, int kKeys, bool kWidened, typename Math = Operands<bf16>>
 class Softmax {
  public:
   float scores[kKeys / 8][4];
@@ -27,17 +36,25 @@ class Softmax {
     }
   }
 
-  // For sums that are kept elsewhere: what one row's must be multiplied by, and what `finish` would return.
-  __device__ float2 total(int half) const {
-    static_assert(!kWidened);
-    const float total = reduceLanes<4>(totals_[half], Sum{});
-    return total == 0 ? float2{0, kNoScore} : float2{fastReciprocal(total), largest_[half] + __log2f(total)};
+  // Ends the rows, and leaves their sums to the caller. The whole warp must call.
+  __device__ RowTotals takeTotals() {
+    RowTotals rows;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const float total = reduceLanes<4>(totals_[half], Sum{});
+      rows[half] = total == 0 ? RowTotal{0, kNoScore}
+                              : RowTotal{fastReciprocal(total) * (kWidened ? kWidenedShrink : 1),
+                                         largest_[half] + (__log2f(total) - kWeightExponent)};
+      largest_[half] = kNoScore, totals_[half] = 0;
+    }
+    return rows;
   }
 
-  // Turns scores into weights, and returns what each row's earlier sums must be rescaled by.
-  __device__ float2 exponentiate(float scale) {
+  // Turns scores into weights, and returns what each row's earlier sums must be rescaled by. That is 1 until a
+  // weight would pass 2^slack.
+  __device__ float2 exponentiate(float scale, float slack = 0) {
     const float factor = scale * (kLog2E * (kWidened ? kWidenedShrink / kPartnerBoost : 1));
-    return {exponentiate(0, factor), exponentiate(1, factor)};
+    return {exponentiateRow(0, factor, slack), exponentiateRow(1, factor, slack)};
   }
 
   __device__ void rescale(float2 decay) {
@@ -45,42 +62,22 @@ class Softmax {
     for (int i = 0; i < kHeadSize / 2; i++) sums[i / 4][i % 4] *= i % 4 < 2 ? decay.x : decay.y;
   }
 
-  // Multiplies the lane's part of one row's mean by factorsOf(dimension), a pair at a time.
-  __device__ void scale(int half, auto factorsOf) {
-    forEachPair(sums, half, [&](int dimension, float& low, float& high) {
-      const float2 factors = factorsOf(dimension);
-      low *= factors.x, high *= factors.y;
-    });
-  }
-
   // The weights of 16 keys, as the left operand of a product.
   __device__ void weights(int firstKey, uint32_t (&a)[4]) const {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const auto& run = scores[firstKey / 8 + i / 2];
-      a[i] = packPair(run[i % 2 * 2], run[i % 2 * 2 + 1]);
+      a[i] = Math::pack(run[i % 2 * 2], run[i % 2 * 2 + 1]);
     }
   }
 
-  // Calls write(dimension, pair) for the lane's part of one row's weighted mean of the cached values. Returns
-  // the row's total weight as a base-2 logarithm. The whole warp must call.
-  template <typename Write>
-  __device__ float finish(int half, float factor, Write write) const {
-    const float total = reduceLanes<4>(totals_[half], Sum{});
-    factor *= total == 0 ? 0 : __fdividef(kWidened ? kWidenedShrink : 1, total);
-    forEachPair(sums, half, [&](int dimension, float low, float high) {
-      write(dimension, Run<float, 2>{low * factor, high * factor});
-    });
-    return largest_[half] + (total == 0 ? 0 : __log2f(total) - kWeightExponent);
-  }
-
- private:
-  static constexpr float kWeightExponent = kWidened ? 100 : 0;  // of kPartnerBoost
-
   // Calls visit(dimension, its sum, the next dimension's sum) for the lane's part of one row.
-  __device__ static void forEachPair(auto& sums, int half, auto visit) {
+  __device__ void forEachPair(int half, auto visit) { forEachPair(half, 0, kHeadSize, visit); }
+
+  // The same for `count` dimensions from `first` on. 16 divides both.
+  __device__ void forEachPair(int half, int first, int count, auto visit) {
 #pragma unroll
-    for (int run = 0; run < kHeadSize / 8; run++) {
+    for (int run = first / 8; run < (first + count) / 8; run++) {
       const int quad = threadIdx.x % 4, even = run / 2 * 2, index = 2 * half + run % 2;
       if constexpr (kWidened) {
         // Runs alternate between the even and the odd of 16 dimensions.
@@ -91,11 +88,15 @@ class Softmax {
     }
   }
 
-  __device__ float exponentiate(int half, float factor) {
+ private:
+  static constexpr float kWeightExponent = kWidened ? 100 : Math::kWeightExponent;  // 100 is that of kPartnerBoost
+
+  __device__ float exponentiateRow(int half, float factor, float slack) {
     float largest = -INFINITY;
 #pragma unroll
     for (int i = 0; i < kKeys / 4; i++) largest = fmaxf(largest, scores[i / 2][2 * half + i % 2]);
-    largest = fmaxf(largest_[half], reduceLanes<4>(largest, Largest{}) * factor);
+    largest = reduceLanes<4>(largest, Largest{}) * factor;
+    if (!(largest > largest_[half] + slack)) largest = largest_[half];
     const float decay = fastExp2(largest_[half] - largest);
     largest_[half] = largest;
     totals_[half] *= decay;

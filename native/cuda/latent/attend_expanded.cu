@@ -27,44 +27,27 @@ struct Parameters {
 };
 
 struct Work {
-  int row, rows;  // none when all work is done
-  int position, head;
-  int firstKey;  // of its sequence, in scratch memory
+  static constexpr int firstKey = 0;
+  int endKey;  // zero when all work is done
+  int row, position, head;
+  int firstScratchKey;
 
-  __device__ int lastKey() const { return position + rows - 1; }
-};
+  __device__ bool hidesSome(int key, int keys) const { return key + keys > position + 1; }
 
-// Work, as the consumers see it.
-struct QueryTile {
-  const Parameters& parameters;
-  Work work;
-
-  __device__ int firstKey() const { return 0; }
-  __device__ int lastKey() const { return work.lastKey(); }
-
-  __device__ void mask(auto& softmax, int firstRow, int key) const {
-    if (const int last = work.position - key; last < kExpandedTile - 1) {
-      softmax.mask(0, 0, last + laneRow(firstRow, 0)), softmax.mask(1, 0, last + laneRow(firstRow, 1));
-    }
+  __device__ void mask(const Parameters&, auto& softmax, int firstQuery, int key) const {
+    const int last = position + firstQuery - key;
+    softmax.mask(0, 0, last + laneRow(0)), softmax.mask(1, 0, last + laneRow(1));
   }
 
-  __device__ void write(const auto& softmax, int firstRow) const {
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const int row = laneRow(firstRow, half);
-      bf16* head = parameters.output.row<bf16>(work.row + row) + (parameters.pass.firstHead + work.head) * kValueSize;
-      softmax.finish(half, 1, [&](int dimension, Run<float, 2> pair) {
-        if (row < work.rows) storeRun(head + dimension, pair);
-      });
-    }
+  __device__ void write(const Parameters& parameters, auto& softmax, const RowTotals& totals, int firstQuery,
+                        RowWriter& writer) const {
+    writer.write(softmax, totals, 1, endKey - position - firstQuery, [&](int query) {
+      return parameters.output.row<bf16>(row + firstQuery + query) + (parameters.pass.firstHead + head) * kValueSize;
+    });
   }
-
-  __device__ static int laneRow(int firstRow, int half) { return firstRow + 8 * half + threadIdx.x % kWarp / 4; }
 };
 
-struct Shared : Tiles<kQuerySize, kValueSize, kExpandedTile, kStages> {
-  Work work;  // comes with the queries
-};
+using Shared = Tiles<Work, kQuerySize, kValueSize, kExpandedTile, kStages, 1>;
 
 // Within a section, the longest first.
 __device__ Work takeWork(const Parameters& parameters) {
@@ -79,8 +62,8 @@ __device__ Work takeWork(const Parameters& parameters) {
   const ExpandedSequence* sequence = pass.sequences;
   for (int tiles; tile >= (tiles = ceilDivide(sequence->rows, kExpandedTile)); sequence++) tile -= tiles;
   const int done = (ceilDivide(sequence->rows, kExpandedTile) - 1 - tile) * kExpandedTile;
-  return {sequence->firstRow + done, min(kExpandedTile, sequence->rows - done), sequence->position + done,
-          firstHead + index % heads, sequence->firstKey};
+  return {sequence->position + min(done + kExpandedTile, sequence->rows), sequence->firstRow + done,
+          sequence->position + done, firstHead + index % heads, sequence->firstKey};
 }
 
 __device__ void produce(const Parameters& parameters, Shared& shared) {
@@ -95,37 +78,38 @@ __device__ void produce(const Parameters& parameters, Shared& shared) {
     }
   };
   RingCursor cursor;
-  int queryParity = 0;
-  for (Work work = takeWork(parameters); work.rows > 0; work = takeWork(parameters)) {
+  unsigned index = 0;
+  const auto post = [&](const Work& work) {
+    shared.query[0].empty.wait(shared.queryParity(index) ^ 1);
+    shared.work(index) = work;
+  };
+  for (Work work = takeWork(parameters); work.endKey > 0; work = takeWork(parameters), index++) {
     const int firstColumn = work.head * kExpandedSize;
-    for (int key = 0; key <= work.lastKey(); key += kExpandedTile, cursor.advance(kStages)) {
-      const int row = work.firstKey + key;
+    for (int key = 0; key < work.endKey; key += kExpandedTile, cursor.advance(kStages)) {
+      const int row = work.firstScratchKey + key;
       fill(shared.keys[cursor.stage], shared.key[cursor.stage], cursor.parity, [&](int column, auto copy) {
         column < kKeySize ? copy(parameters.expanded, firstColumn + column, row)
                           : copy(parameters.tokens, kLatentSize, row);
       });
       if (key == 0) {
-        shared.query.empty.wait(queryParity ^ 1);
-        shared.work = work;
-        fill(shared.queries, shared.query, queryParity, [&](int column, auto copy) {
+        post(work);
+        fill(shared.queries[0], shared.query[0], shared.queryParity(index), [&](int column, auto copy) {
           copy(parameters.queries, (parameters.pass.firstHead + work.head) * kQuerySize + column, work.row);
         });
-        queryParity ^= 1;
       }
       fill(shared.values[cursor.stage], shared.value[cursor.stage], cursor.parity,
            [&](int column, auto copy) { copy(parameters.expanded, firstColumn + kKeySize + column, row); });
     }
   }
-  shared.query.empty.wait(queryParity ^ 1);
-  shared.work.rows = 0;
-  shared.query.full.arrive();
+  post({});
+  shared.query[0].full.arrive();
 }
 
 __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     expandedAttention(const __grid_constant__ Parameters parameters) {
 #if __CUDA_ARCH__ == 900
   auto& shared = *reinterpret_cast<Shared*>(dynamicSharedMemory());
-  shared.initialize(1);
+  shared.initialize(1, 1);
   letNextKernelStart();
   awaitEarlierKernels();
   if (uniform(threadIdx.x / kWarpgroup) == 2) {
@@ -133,13 +117,7 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     if (threadIdx.x == kConsumers) produce(parameters, shared);
   } else {
     growRegisters<232>();
-    consume(shared, parameters.scale, [&](auto attend) {
-      for (int parity = 0;; parity ^= 1) {
-        shared.query.full.wait(parity);
-        if (shared.work.rows == 0) return;
-        attend(QueryTile{parameters, shared.work});
-      }
-    });
+    consume<bf16>(shared, parameters, parameters.scale);
   }
 #endif
 }

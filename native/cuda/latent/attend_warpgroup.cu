@@ -191,10 +191,10 @@ __device__ void score(const Schedule& schedule, Shared<Cached>& shared) {
         }
         if (threadIdx.x % 4 == 0) handover.decays[index] = half ? decay.y : decay.x;
       }
+      const RowTotals totals = more ? RowTotals{} : softmax.takeTotals();
 #pragma unroll
-      for (int half = 0; half < 2 && !more; half++) {
-        const auto [factor, logWeight] = softmax.total(half);
-        if (threadIdx.x % 4 != 0) continue;
+      for (int half = 0; half < 2 && !more && threadIdx.x % 4 == 0; half++) {
+        const auto [factor, logWeight] = totals[half];
         const int index = queryIndex(half);
         handover.factors[index] = factor * schedule.op.cacheScale;
         handover.means[index] = Query<kWarpgroupQueries>(schedule, note, index).mean(schedule, note, logWeight, true);

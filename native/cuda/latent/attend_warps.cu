@@ -55,7 +55,10 @@ class Attender {
         softmax.rescale(softmax.exponentiate(schedule_.op.scale * schedule_.op.cacheScale));
         accumulate(group, softmax);
         more = note.tilesLeft > 0;
-        if (!more) write(0, note, softmax), write(1, note, softmax);
+        if (!more) {
+          const RowTotals totals = softmax.takeTotals();
+          write(0, note, softmax, totals[0]), write(1, note, softmax, totals[1]);
+        }
         __syncwarp();
         if (lane_ == 0) ring.empty[cursor.stage].arrive();
       }
@@ -150,14 +153,15 @@ class Attender {
   }
 
   // The cache's order makes each four of the lane's pairs a run.
-  __device__ void write(int half, const TileNote& note, const Weights& softmax) const {
+  __device__ void write(int half, const TileNote& note, Weights& softmax, RowTotal total) const {
     Pairs runs[kSteps / 2];
     int count = 0;
-    const float logWeight = softmax.finish(half, schedule_.op.cacheScale, [&](int, Run<float, 2> pair) {
-      runs[count / 4][count % 4] = packPair(pair[0], pair[1]);
+    const float factor = total.factor * schedule_.op.cacheScale;
+    softmax.forEachPair(half, [&](int, float low, float high) {
+      runs[count / 4][count % 4] = packPair(low * factor, high * factor);
       count++;
     });
-    Mean* mean = queryOf(half, note).mean(schedule_, note, logWeight, warp_ == 0 && lane_ % 4 == 0);
+    Mean* mean = queryOf(half, note).mean(schedule_, note, total.logWeight, warp_ == 0 && lane_ % 4 == 0);
     if (!mean) return;
 #pragma unroll
     for (int run = 0; run < kSteps / 2; run++) {

@@ -27,6 +27,8 @@ export interface AttentionCase {
   strided?: boolean;
   /** How many tokens each sequence has in the cache before the first step. */
   contexts: readonly number[];
+  /** How many of them are the first sequence's tokens, in its blocks. */
+  shared?: readonly number[];
   /** For each step, the rows that each sequence computes. 0 leaves it out. */
   steps: readonly (readonly number[])[];
 }
@@ -69,10 +71,13 @@ export function attentionData(spec: AttentionCase): AttentionData {
       return rows > 0 ? [{ sequence, position: lengths[sequence] - rows, rows }] : [];
     }),
   );
-  const counts = lengths.map((length) => Math.ceil(length / blockSize));
+  const sharedBlocks = (sequence: number): number =>
+    sequence === 0 ? 0 : Math.floor((spec.shared?.[sequence] ?? 0) / blockSize);
+  const counts = lengths.map((length, sequence) => Math.ceil(length / blockSize) - sharedBlocks(sequence));
   // Block 0 is never written, so a kernel that falls back on it reads poison.
   const ids = Array.from({ length: counts.reduce((sum, count) => sum + count) }, (_, index) => index + 1);
   ids.sort((a, b) => hash(a) - hash(b));
+  const own = counts.map((count) => ids.splice(0, count));
   const frequencies = Float32Array.from({ length: rotated / 2 }, (_, pair) => ROPE_BASE ** ((-2 * pair) / rotated));
   return {
     kvHeads: kvHeadsOf(spec),
@@ -84,7 +89,7 @@ export function attentionData(spec: AttentionCase): AttentionData {
     keyNorm: spec.norms ? randomNorm("rms", headSize, 3) : undefined,
     frequencies: spec.rope ? hostTensor("f32", 1, frequencies) : undefined,
     lengths,
-    blocks: counts.map((count) => ids.splice(0, count)),
+    blocks: own.map((blocks, sequence) => [...own[0].slice(0, sharedBlocks(sequence)), ...blocks]),
     steps,
   };
 }
@@ -92,7 +97,9 @@ export function attentionData(spec: AttentionCase): AttentionData {
 /** A row depends only on its sequence and position. */
 export function qkvRows(spec: AttentionCase, chunks: readonly Chunk[]): HostTensor {
   const seeds = chunks.flatMap(({ sequence, position, rows }) =>
-    Array.from({ length: rows }, (_, row) => hash(sequence, position + row)),
+    Array.from({ length: rows }, (_, row) =>
+      hash(position + row < (spec.shared?.[sequence] ?? 0) ? 0 : sequence, position + row),
+    ),
   );
   const spreads: Spread[] = [1, 0.7].map((deviation) => ({ mean: spec.mean ?? 0, deviation }));
   return randomRows(spec.activations ?? "bf16", seeds.length, qkvColumnsOf(spec), (row) => seeds[row], spreads);
@@ -101,7 +108,12 @@ export function qkvRows(spec: AttentionCase, chunks: readonly Chunk[]): HostTens
 /** Not yet written. */
 export function reserveCache(bed: Testbed, spec: AttentionCase, data: AttentionData): Tensor {
   const columns = 2 * data.kvHeads * (spec.blockSize ?? DEFAULT_BLOCK_SIZE) * spec.headSize;
-  return bed.reserve(spec.f8Cache ? "f8" : (spec.activations ?? "bf16"), data.blocks.flat().length + 1, columns, -1);
+  return bed.reserve(
+    spec.f8Cache ? "f8" : (spec.activations ?? "bf16"),
+    new Set(data.blocks.flat()).size + 1,
+    columns,
+    -1,
+  );
 }
 
 export function placeAttention(

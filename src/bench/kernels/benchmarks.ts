@@ -24,7 +24,8 @@ export interface Benchmark {
   place(bed: Testbed): Workload;
 }
 
-export type Batch = readonly [sequences: number, context: number, rows: number];
+/** With `shared`, all sequences have their context in the same blocks. */
+export type Batch = readonly [sequences: number, context: number, rows: number, shared?: boolean];
 
 /** Copies take turns over this much memory, which is more than any cache holds. */
 export const ROTATION_BYTES = 200e6;

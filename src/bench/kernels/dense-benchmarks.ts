@@ -18,13 +18,21 @@ import type { Testbed } from "./testbed.js";
 
 type Heads = Pick<AttentionCase, "heads" | "groupSize" | "headSize">;
 
-function attentionBenchmark(heads: Heads, f8Cache: boolean, [sequences, context, rows]: Batch): Benchmark {
+function attentionBenchmark(heads: Heads, f8Cache: boolean, [sequences, context, rows, shared]: Batch): Benchmark {
   const each = (value: number): number[] => new Array(sequences).fill(value);
-  const spec = { ...heads, rope: 1, f8Cache, contexts: each(context), steps: [each(rows)] };
+  const spec = {
+    ...heads,
+    rope: 1,
+    f8Cache,
+    contexts: each(context),
+    shared: each(shared ? context : 0),
+    steps: [each(rows)],
+  };
   const place = (bed: Testbed): Workload => {
     const data = attentionData(spec);
     const op = placeAttention(bed, spec, data, reserveCache(bed, spec, data), data.steps[0]);
-    const cacheBytes = sequences * (context + rows) * 2 * op.kvHeads * op.headSize * DTYPE_BYTES[op.cache.dtype];
+    const tokens = (shared ? 1 : sequences) * context + sequences * rows;
+    const cacheBytes = tokens * 2 * op.kvHeads * op.headSize * DTYPE_BYTES[op.cache.dtype];
     return {
       ops: copies(cacheBytes, () => ({ ...op, cache: fillRandomly(bed, reserveCache(bed, spec, data)) })),
       step: attentionStep(op, data, data.steps[0]),
@@ -35,7 +43,10 @@ function attentionBenchmark(heads: Heads, f8Cache: boolean, [sequences, context,
   };
   const shape = `${heads.heads}/${heads.heads / heads.groupSize}x${heads.headSize} ${f8Cache ? "f8" : "bf16"}`;
   const work = rows <= GRAPH_SEQUENCE_ROWS ? "decode" : "prefill";
-  return { name: `attention ${work} ${shape} streams=${sequences} context=${context} rows=${rows}`, place };
+  return {
+    name: `attention ${work} ${shape} streams=${sequences} ${shared ? "shared" : "context"}=${context} rows=${rows}`,
+    place,
+  };
 }
 
 /** Logits come straight from the head, so they are not rotated out of the cache. */
@@ -98,7 +109,7 @@ const SUITES: Record<DeviceOptions["kind"], Suite> = {
     layer: [[6144, 4096, "norm"], [28672, 4096, "gated"], [4096, 14336, "residual"], [128256, 4096, "head"]],
     rows: [1, 4, 16, 64, 256, 1024, 4096],
     heads: [{ heads: 32, groupSize: 4, headSize: 128 }, { heads: 32, groupSize: 4, headSize: 64 }, { heads: 48, groupSize: 48, headSize: 128 }, { heads: 16, groupSize: 4, headSize: 256 }],
-    batches: [[1, 192, 1], [1, 4096, 1], [1, 32768, 1], [1, 192, 5], [1, 32768, 5], [16, 192, 1], [64, 4096, 1], [256, 192, 1], [256, 1500, 1], [32, 0, 128], [1, 0, 4096], [1, 30720, 2048]],
+    batches: [[1, 192, 1], [1, 4096, 1], [1, 32768, 1], [1, 192, 5], [1, 32768, 5], [16, 192, 1], [64, 4096, 1], [256, 192, 1], [256, 1500, 1], [32, 0, 128], [1, 0, 4096], [1, 30720, 2048], [1, 30720, 64], [16, 32768, 1, true]],
     outputs: [1, 16, 256],
   },
   // Qwen3-0.6B and SmolLM2-135M.

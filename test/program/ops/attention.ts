@@ -54,6 +54,35 @@ const SCHEDULES = {
       [0, 7, 0, 0],
     ],
   },
+  /** Short chunks after long prefixes, whose keys are split. */
+  chatTurns: {
+    contexts: [5000, 3000],
+    steps: [
+      [9, 0],
+      [40, 150],
+    ],
+  },
+  /** Several blocks of queries for each multiprocessor, most with one tile of keys. */
+  manyPrompts: {
+    contexts: [0, 300, ...new Array(90).fill(0)],
+    steps: [[700, 200, ...Array.from({ length: 90 }, (_, index) => 1 + (hash(index) % 30))]],
+  },
+  /** So long that queries are rotated as they are attended for. */
+  longPrompt: { contexts: [0, 1000, 7, 0], steps: [[2100, 200, 1, 20]] },
+  /**
+   * Two runs of sequences that share blocks, around one that does not. In the second step, one has many rows. This and
+   * the next are just long enough for CUDA to read shared keys once.
+   */
+  sharedPrefixes: {
+    contexts: [4100, 4096, 4700, ...new Array(9).fill(4111), 50, 1100, 1200, 1300],
+    shared: [...new Array(12).fill(4096), 0, 1000, 1000, 1000],
+    steps: [
+      [1, 1, 1, ...new Array(9).fill(2), 1, 1, 5, 1],
+      [...new Array(12).fill(1), 40, 1, 1, 1],
+    ],
+  },
+  /** With a wide group of heads, even the rows of one sequence share their keys. */
+  longDrafts: { contexts: [8000, 8100, 8000, 8003], shared: [0, 8000, 8000, 8000], steps: [[8, 8, 8, 8]] },
   context32k: { contexts: [32_750], steps: [[1], [17]] },
 };
 
@@ -88,6 +117,16 @@ const CASES: [keyof typeof SCHEDULES, Omit<AttentionCase, "contexts" | "steps">]
   ["drafts", { heads: 48, groupSize: 48, headSize: 128, f8Cache: true }],
   ["longChunks", { heads: 4, groupSize: 4, headSize: 128, rope: 1 }],
   ["longChunks", { heads: 3, groupSize: 3, headSize: 64, rope: 1, window: 700, f8Cache: true }],
+  ["chatTurns", { heads: 7, groupSize: 7, headSize: 128, rope: 1, f8Cache: true, f8Output: true }],
+  ["chatTurns", { heads: 2, groupSize: 2, headSize: 256, rope: 1, rotated: 64, gated: true }],
+  ["chatTurns", { heads: 3, groupSize: 2, groupOffset: 1, headSize: 96, rope: 1, window: 300 }],
+  ["sharedPrefixes", { heads: 10, groupSize: 1, headSize: 64, deadRows: 2 }],
+  ["longDrafts", { heads: 48, groupSize: 48, headSize: 64, rope: 1, f8Cache: true }],
+  ["longPrompt", { heads: 10, groupSize: 5, headSize: 128, rope: 1.25, norms: true }],
+  ["longPrompt", { heads: 2, groupSize: 1, headSize: 64, rope: 1, rotated: 32, gated: true, f8Cache: true }],
+  ["manyPrompts", { heads: 8, groupSize: 2, headSize: 128, rope: 1.25, norms: true }],
+  ["manyPrompts", { heads: 6, groupSize: 1, headSize: 64, rope: 1, rotated: 32, gated: true, f8Cache: true }],
+  ["manyPrompts", { heads: 4, groupSize: 1, headSize: 256, rope: 1, f8Cache: true }],
   ["longDecode", { heads: 8, groupSize: 4, headSize: 128, rope: 1, norms: true }],
   ["longDecode", { heads: 48, groupSize: 48, headSize: 128, f8Cache: true, deadRows: 1 }],
   ["longDecode", { heads: 2, groupSize: 2, headSize: 96, rope: 1, window: 1000, blockSize: 4 }],
@@ -137,30 +176,34 @@ export function defineAttentionCases(define: DefineCase) {
     for (const [schedule, shape] of CASES) {
       const spec: AttentionCase = { ...shape, ...SCHEDULES[schedule] };
       const cpu = spec.activations === "f32" || !CUDA_HEAD_SIZES.includes(spec.headSize);
-      define(`${schedule} ${describeCase(shape)}`, { cpu, fp8Activations: spec.f8Output }, (bed, capture) => {
-        const { data, expected } = prepare(spec);
-        const cache = bed.write(reserveCache(bed, spec, data));
-        // Only the op knows the cache's order. With a window of 1, it fills a long context at little cost.
-        for (const chunks of contextSteps(spec)) {
-          const op = { ...placeAttention(bed, spec, data, cache, chunks), window: 1 };
-          bed.run([op], attentionStep(op, data, chunks));
-        }
-        for (const [index, chunks] of data.steps.entries()) {
-          const op = placeAttention(bed, spec, data, cache, chunks);
-          bed.run(
-            [op],
-            attentionStep(op, data, chunks),
-            capture && chunks.every(({ rows }) => rows <= GRAPH_SEQUENCE_ROWS),
-          );
-          const layout = chunks.slice(0, 6).map(({ position, rows }) => `${rows} at ${position}`);
-          const label = `step ${index} (${layout.join(", ")})`;
-          expectRows(bed, op.output, expected[index].length, (row) => expected[index][row], {
-            scale: op.outputScale,
-            label,
-          });
-        }
-        readRows(bed, cache, 0);
-      });
+      define(
+        `${schedule} ${describeCase(shape)}`,
+        { cpu, cuda: spec.shared !== undefined, fp8Activations: spec.f8Output },
+        (bed, capture) => {
+          const { data, expected } = prepare(spec);
+          const cache = bed.write(reserveCache(bed, spec, data));
+          // Only the op knows the cache's order. With a window of 1, it fills a long context at little cost.
+          for (const chunks of contextSteps(spec)) {
+            const op = { ...placeAttention(bed, spec, data, cache, chunks), window: 1 };
+            bed.run([op], attentionStep(op, data, chunks));
+          }
+          for (const [index, chunks] of data.steps.entries()) {
+            const op = placeAttention(bed, spec, data, cache, chunks);
+            bed.run(
+              [op],
+              attentionStep(op, data, chunks),
+              capture && chunks.every(({ rows }) => rows <= GRAPH_SEQUENCE_ROWS),
+            );
+            const layout = chunks.slice(0, 6).map(({ position, rows }) => `${rows} at ${position}`);
+            const label = `step ${index} (${layout.join(", ")})`;
+            expectRows(bed, op.output, expected[index].length, (row) => expected[index][row], {
+              scale: op.outputScale,
+              label,
+            });
+          }
+          readRows(bed, cache, 0);
+        },
+      );
     }
   });
 }

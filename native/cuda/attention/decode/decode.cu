@@ -81,7 +81,7 @@ class Decoder {
     } else if (task_.work.parts > 1) {
       parts_.store(mean, tile);
     } else {
-      mean.write(parameters_, control(), ring_.thread, tile);
+      mean.write(parameters_, control(), task_, ring_.thread, tile);
     }
   }
 
@@ -105,7 +105,8 @@ __global__ void __maxnreg__(128) decodeTasks(const __grid_constant__ Parameters 
   __syncthreads();
   if (uniform(threadIdx.x / kWarp) == kWarps) {
     queue.post([&](const Task& task) {
-      if (task.appended) awaitEarlierKernels();
+      if (parameters.appended) awaitEarlierKernels();
+      if (!task.allRun) NewHeads<S>::prefetch(parameters.op, task);
       ring.feed(task);
     });
     awaitAllCopies();
@@ -129,18 +130,24 @@ int headsPerBlockOf(const Context& context, const AttentionOp& op) {
 
 }  // namespace
 
-DecodeBudget decodeBudgetOf(const Context& context, const AttentionOp& op) {
-  return {context.multiprocessors, context.deterministic, op.kvHeads * blocksPerKvHeadOf(context, op),
-          mostQueriesOf(op.headSize) / headsPerBlockOf(context, op)};
+AttentionBudget budgetOf(const Context& context, const AttentionOp& op) {
+  return {context.multiprocessors,
+          context.deterministic,
+          op.kvHeads * blocksPerKvHeadOf(context, op),
+          mostQueriesOf(op.headSize) / headsPerBlockOf(context, op),
+          op.kvHeads,
+          widestGroup(op),
+          op.blockSize,
+          op.window > 0};
 }
 
-Launch compileDecode(Context& context, const AttentionOp& op) {
+Launch compileDecode(Context& context, const AttentionOp& op, float* ownMeans) {
   return withHeadType(op, [&]<int kHeadSize, typename Cached>() -> Launch {
     using S = Shape<kHeadSize, Cached>;
     const int blocksPerKvHead = blocksPerKvHeadOf(context, op), headsPerBlock = headsPerBlockOf(context, op);
     const int leastShared = Layout<S>(mostQueriesOf(op.headSize), headsPerBlock).ring + 2 * S::kSlotBytes;
     require(leastShared <= context.sharedBytesPerBlock, "this card has too little shared memory for the head size");
-    const DecodeBudget budget = decodeBudgetOf(context, op);
+    const AttentionBudget budget = budgetOf(context, op);
     const size_t splitBlocks = budget.mostSplitParts() * budget.blocksPerPart;
     const Allocation parts =
         context.scratch(Scratch::attentionParts, splitBlocks * S::kMostTiles * Mean<S>::kStoredChunks * sizeof(float4));
@@ -148,7 +155,8 @@ Launch compileDecode(Context& context, const AttentionOp& op) {
     // A small step waits for its instructions to arrive, so the smallest have a kernel of their own, of a third the
     // size.
     const bool oneTile = op.qkv.rows * headsPerBlock <= kTileQueries;
-    const auto kernel = context.load(oneTile ? decodeTasks<Shape<kHeadSize, Cached, 1>> : decodeTasks<S>);
+    const auto full = context.load(decodeTasks<S>),
+               least = oneTile ? context.load(decodeTasks<Shape<kHeadSize, Cached, 1>>) : full;
     return [=, &context](const StepShape& shape) {
       // With many tasks, further blocks on a multiprocessor hide each other's latency.
       Grid grid = context.oneBlockEach(kAttenders + kWarp);
@@ -158,10 +166,10 @@ Launch compileDecode(Context& context, const AttentionOp& op) {
       if (blocksEach == 3) grid.sharedBytes = kThirdSharedBytes;
       auto* const draws = static_cast<unsigned*>(counters.get());
       context.launch(
-          kernel, grid,
-          {op, context.step, context.plan, static_cast<float4*>(parts.get()), draws + 1, draws,
+          shape.appends ? full : least, grid,
+          {op, context.step, context.plan, static_cast<float4*>(parts.get()), ownMeans, draws + 1, draws,
            Divisor(budget.blocksPerPart), Divisor(blocksPerKvHead), headsPerBlock, op.valueScale / op.outputScale,
-           int(grid.sharedBytes), context.multiprocessors, context.hopper, context.deterministic});
+           int(grid.sharedBytes), context.multiprocessors, context.hopper, context.deterministic, shape.appends});
     };
   });
 }

@@ -63,7 +63,8 @@ struct alignas(16) Mean {
     largest[0] = chunk.x, largest[1] = chunk.y, totals[0] = chunk.z, totals[1] = chunk.w;
   }
 
-  __device__ void write(const Parameters& parameters, const Control& control, unsigned thread, int tile) const {
+  __device__ void write(const Parameters& parameters, const Control& control, const Task& task, unsigned thread,
+                        int tile) const {
     const AttentionOp& op = parameters.op;
     // The two rows of a lane are eight dimensions apart, or neighbours where they came from one pair of f8.
     const int first = 16 * S::kRuns * (thread / kWarp) + thread % kWarp / 4 * (S::kWidened ? 2 : 1);
@@ -88,6 +89,18 @@ struct alignas(16) Mean {
     for (int column = 0; column < 2; column++) {
       const float factor = fastReciprocal(totals[column]) * (parameters.outputFactor * S::Math::kShrink);
       each([&](int i, int) { values[column][i] = sums[i / 2][i % 2 * 2 + column] * factor; });
+    }
+    if (S::kMostTiles > 1 && task.work.sharedKeys > 0) {
+#pragma unroll
+      for (int column = 0; column < 2; column++) {
+        const auto [row, headStart] = outputs[column];
+        if (row == kNoRow) continue;
+        float* const head =
+            parameters.ownMeans + (row * op.heads + headStart / S::kHeadSize) * partFloatsOf(S::kHeadSize);
+        each([&](int i, int offset) { head[first + offset] = values[column][i]; });
+        if (first == 0) head[S::kHeadSize] = largest[column] + __log2f(totals[column]) - S::Math::kWeightExponent;
+      }
+      return;
     }
     if (op.gated) {
       eachQuery(op.qkv.row<bf16>(0) + op.firstGateColumn(), op.qkv.stride,

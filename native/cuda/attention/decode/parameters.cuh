@@ -1,9 +1,9 @@
 // What the parts of the decode kernel share.
 #pragma once
 
-#include "cuda/attention/decode/operands.cuh"
 #include "cuda/attention/heads.cuh"
 #include "cuda/attention/kernels.h"
+#include "cuda/attention/operands.cuh"
 
 namespace octavo::cuda::decode {
 
@@ -31,7 +31,8 @@ struct Parameters {
   AttentionOp op;
   const Step* step;
   const StepPlan* plan;
-  float4* parts;       // [part of a split span][block][tile of queries][Mean]
+  float4* parts;  // [part of a split span][block][tile of queries][Mean]
+  float* ownMeans;
   unsigned* arrivals;  // [first part of a split span][block]; zero between launches
   unsigned* draws;     // of tasks; zero between launches
   Divisor blocksPerPart, blocksPerKvHead;
@@ -40,6 +41,7 @@ struct Parameters {
   int sharedBytes;
   int multiprocessors;
   bool bulkCopies, deterministic;
+  bool appended;  // the previous kernel has rotated the queries and cached every key
 
   __device__ int taskCount() const { return plan->decodeCount * blocksPerPart.value; }
 };
@@ -80,7 +82,6 @@ struct Task {
   int position;  // of the span's first row
   // Keys from here on are those of the step's rows from `firstNewRow` on, which the block works out for itself.
   int cachedKeys, firstNewRow;
-  bool appended;    // the previous kernel has rotated the queries and cached every key
   bool caches;      // the span's keys and values
   bool sharesKeys;  // with other blocks
   int firstKey, endKey;
@@ -102,11 +103,10 @@ struct Task {
 
     const Sequence& sequence = parameters.step->sequence(work.sequence);
     position = sequence.positionOf(work.row);
-    appended = sequence.rowCount > kGraphSequenceRows;
-    cachedKeys = appended ? lastKey() + 1 : sequence.position, firstNewRow = sequence.firstRow;
+    cachedKeys = parameters.appended ? lastKey() + 1 : sequence.position, firstNewRow = sequence.firstRow;
     sharesKeys = parameters.blocksPerKvHead.value > 1 || sequence.rowCount > work.rowCount;
 
-    firstKey = op.firstKeySeenFrom(position) & -kRoundKeys, endKey = lastKey() + 1;
+    firstKey = max(work.sharedKeys, op.firstKeySeenFrom(position) & -kRoundKeys), endKey = lastKey() + 1;
     if (work.parts == 1) return;
     if (parameters.deterministic) {
       firstKey = max(firstKey, segmentStart(work.part)), endKey = min(endKey, segmentStart(work.part + 1));
@@ -118,6 +118,7 @@ struct Task {
   }
 
   __device__ int lastKey() const { return position + work.rowCount - 1; }
+  __device__ int newRows() const { return lastKey() + 1 - cachedKeys; }
   __device__ int queries() const { return work.rowCount * heads; }
   __device__ int tiles() const { return ceilDivide(queries(), kTileQueries); }
   __device__ int rowOf(int query) const { return query * rowsPerQuery_ >> 16; }

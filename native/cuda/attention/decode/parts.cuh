@@ -68,7 +68,7 @@ class Parts {
         mean.add(parts[i]);
       }
     }
-    mean.write(parameters_, control_, threadIdx.x, tile);
+    mean.write(parameters_, control_, task_, threadIdx.x, tile);
   }
 
   const Parameters& parameters_;

@@ -4,7 +4,7 @@
 #include "cuda/numeric.cuh"
 #include "cuda/ptx.cuh"
 
-namespace octavo::cuda::decode {
+namespace octavo::cuda {
 
 template <typename Cached>
 struct Operands {
@@ -67,4 +67,4 @@ struct Operands<f8> {
   }
 };
 
-}  // namespace octavo::cuda::decode
+}  // namespace octavo::cuda
