@@ -5,7 +5,7 @@ import { loadAddon } from "../../src/program/addon.js";
 import { RESULT_WORDS, ResultField } from "../../src/program/step-layout.js";
 import { defineAttentionCases } from "./ops/attention.js";
 import { type AttentionShape, attendByHeads, expectSameInAnyBatch, expectSameInAnyChunks } from "./ops/invariance.js";
-import { attendToLatents } from "./ops/latent.js";
+import { attendToLatents, defineLatentCases } from "./ops/latent.js";
 import { caseDefiner, describeCase, Target } from "./ops/targets.js";
 
 // Deep and narrow, as are the linears that would otherwise split K for few rows.
@@ -35,7 +35,9 @@ describe.skipIf(loadAddon().probeCuda().cards.length === 0)("deterministic CUDA"
   const targets = [undefined, "generic"].map(
     (kernels) => new Target(kernels ?? "best", { kind: "cuda", kernels, deterministic: true }),
   );
-  defineAttentionCases(caseDefiner(targets));
+  const define = caseDefiner(targets);
+  defineAttentionCases(define);
+  defineLatentCases(define);
 
   describe.each(targets)("$name kernels give a row the same bits", (target) => {
     afterAll(() => target.close());
@@ -54,7 +56,7 @@ describe.skipIf(loadAddon().probeCuda().cards.length === 0)("deterministic CUDA"
       { heads: 5, rope: 1 },
       { heads: 80, f8Cache: true },
     ])("in any chunks of latent attention: %j", (shape) =>
-      expectSameInAnyChunks([target, target], shape, 800, CHUNKINGS, attendToLatents),
+      expectSameInAnyChunks([target, target], shape, 3200, CHUNKINGS, attendToLatents),
     );
 
     test("among any number of outputs", () => {

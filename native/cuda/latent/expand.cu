@@ -43,10 +43,10 @@ __global__ void __launch_bounds__(kGroupTokens* kTokenRuns)
 int paddedKeys(const ExpandedSequence& sequence) { return roundUp(sequence.position + sequence.rows, kExpandedTile); }
 
 // Longest first.
-std::vector<ExpandedSequence> listExpanded(const Step& step, int mostKeys) {
+std::vector<ExpandedSequence> listExpanded(const Step& step, FormRule rule) {
   std::vector<ExpandedSequence> list;
   for (const Sequence& sequence : std::span(&step.sequence(0), step.sequences)) {
-    if (!isExpanded(sequence, mostKeys)) continue;
+    if (!rule.expands(sequence)) continue;
     list.push_back({sequence.firstRow, sequence.rowCount, sequence.position, sequence.blocks});
   }
   std::ranges::sort(list, std::greater{}, paddedKeys);
@@ -81,8 +81,8 @@ Expansion compileExpansion(Context& context, const LatentAttentionOp& op, const 
   const auto attend = compileExpandedAttention(context, op);
   compileProduct(context, op, {.heads = 1});  // loads its kernels
   const int mostKeys = bytes / (kTokenBytes + kHeadBytes) / kExpandedTile * kExpandedTile;
-  const auto launch = [=, &context](const Step& step) {
-    const std::vector<ExpandedSequence> sequences = listExpanded(step, mostKeys);
+  const auto launch = [=, &context](const Step& step, FormRule rule) {
+    const std::vector<ExpandedSequence> sequences = listExpanded(step, rule);
     for (std::span<const ExpandedSequence> left = sequences; !left.empty();) {
       ExpandedPass pass;
       const int keys = takeSequences(left, bytes / (kTokenBytes + op.heads * kHeadBytes), pass);

@@ -9,17 +9,26 @@
 
 namespace octavo::cuda::latent {
 
-// `mostKeys` is what scratch memory holds.
-OCTAVO_SHARED inline bool isExpanded(const Sequence& sequence, int mostKeys) {
-  const int64_t rows = sequence.rowCount, cached = sequence.position;
-  return rows >= 32 && cached + rows <= mostKeys && rows * (cached + rows / 2) >= 192 * cached;
-}
+// Which of a step's sequences are expanded.
+struct FormRule {
+  int mostKeys = 0;  // that scratch memory holds
+  int breakEvenRows = 192;
+
+  OCTAVO_SHARED bool expands(const Sequence& sequence) const {
+    const int64_t rows = sequence.rowCount, cached = sequence.position;
+    return rows >= 32 && cached + rows <= mostKeys && rows * (cached + rows / 2) >= breakEvenRows * cached;
+  }
+};
+
+// With --deterministic, stripes of keys at fixed positions are dealt out in turn to strands, which are attended to
+// apart and merged in order. So a long context spreads over the card, and a query has a bounded number of means.
+constexpr int kStripeKeys = 1536, kStrands = 32;
 
 // One query's weighted mean of the latents of some keys.
 struct alignas(128) Mean {
   bf16 values[kLatentSize];
   float logWeight;  // base 2
-  // In the mean that starts at key 0: how many later partitions go on with its keys, and the first of their means.
+  // In the mean that starts at key 0: how many other means have the rest of its keys, and the first of them.
   int spills, firstSpill;
 };
 
@@ -28,16 +37,15 @@ struct Absorbed {
   LatentAttentionOp op;
   const Step* step;
   int firstRow, endRow;  // a graph's window ends in dead rows
-  int mostExpandedKeys;
-  bf16* queries;  // [row of the window][head][kLatentSize]
-  Mean* means;    // [row of the window][head]
-  Mean* spills;   // [partition][spillStride]
-  int spillStride;
+  FormRule rule;
+  bf16* queries;    // [row of the window][head][kLatentSize]
+  Mean* means;      // [row of the window][head]
+  Mean* spills;     // [partition][spillStride], or with strands [row of the window][head][later strand]
+  int spillStride;  // between the means of one query
+  bool strands;
 
   __device__ int liveEnd() const { return min(endRow, step->tokens); }
-  __device__ bool isAbsorbed(int row) const {
-    return mostExpandedKeys == 0 || !isExpanded(step->sequenceOfRow(row), mostExpandedKeys);
-  }
+  __device__ bool isAbsorbed(int row) const { return rule.mostKeys == 0 || !rule.expands(step->sequenceOfRow(row)); }
   __device__ size_t indexOf(int row, int head) const { return size_t(row - firstRow) * op.heads + head; }
 };
 
@@ -57,7 +65,7 @@ AbsorbedLaunch compileProjection(Context& context);
 
 // Hopper. The launch takes the host's copy of the step, and does the sequences that are expanded.
 struct Expansion {
-  std::function<void(const Step&)> launch;
+  std::function<void(const Step&, FormRule)> launch;
   int mostKeys = 0;
 };
 Expansion compileExpansion(Context& context, const LatentAttentionOp& op, const Allocation& scratch, size_t bytes);

@@ -12,11 +12,14 @@ namespace octavo::cuda::latent {
 namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
-constexpr int kColumns = 8;
+constexpr int kColumnBits = 3, kColumns = 1 << kColumnBits;
 constexpr int kStages = 8;
 // A small step is placed as by Context::oneBlockEach, even if the kernel before leaves whole multiprocessors free.
 constexpr int kSmallStepRows = 32;
 constexpr int kOverHalfSharedBytes = 114 * 1024;
+// A row with more spills than this for each of its columns would hold up its tile, so it gets a whole one.
+constexpr int kMostSpillsEach = 40;
+static_assert(kMostSpillsEach >= kStrands);
 constexpr int kMostBlockRows = kThreads;
 constexpr int kValues = 64, kBlocksPerHead = kValueSize / kValues, kValueTiles = kValues / 16;
 constexpr int kRuns = kLatentSize / kWarps / kRun / 4;  // of a lane
@@ -38,7 +41,8 @@ struct Slot {
 struct Shared {
   Slot slots[kStages][kColumns];
   float sums[kWarps][kColumns][kValues + 4];
-  int spills[kMostBlockRows], firstSpills[kMostBlockRows];  // -1 spills: the row is not this pass's to write
+  int spills[kMostBlockRows], firstSpills[kMostBlockRows];  // -1 spills: the row is not written
+  int longCount, longRows[kMostBlockRows];                  // those with more than kMostSpillsEach
 };
 
 // Streams means through a ring, each warp copying those of one column. A tile of rows takes one turn for its own
@@ -52,16 +56,19 @@ class PartStream {
         rows_(rows),
         spreadBits_(spreadBits) {}
 
-  // Each thread passes whether the row of its index is live.
-  __device__ void start(bool live) {
+  // Each thread passes whether the row of its index is live, and learns whether it has more than `mostSpills`, and
+  // so is left out.
+  __device__ bool start(bool live, int mostSpills) {
     requestOwn(0);
     const Mean& mean = means_[threadIdx.x * pass_.op.heads];
-    shared_.spills[threadIdx.x] = live ? mean.spills : -1,
+    const int spills = live ? mean.spills : -1;
+    shared_.spills[threadIdx.x] = spills > mostSpills ? -1 : spills;
     shared_.firstSpills[threadIdx.x] = live ? mean.firstSpill : 0;
     __syncthreads();
     findSpills();
 #pragma unroll 1
     for (int stage = 1; stage < kStages - 1; stage++) request(stage);
+    return spills > mostSpills;
   }
 
   __device__ int spillTurnsOf(int tileRow) const {
@@ -175,23 +182,12 @@ class Merger {
   float largest_ = kNoScore, total_ = 0;
 };
 
-__device__ void projectShare(const Absorbed& pass, Shared& shared, int share, int blockRows, int spreadBits) {
-  const LatentAttentionOp& op = pass.op;
-  const int head = share / kBlocksPerHead % op.heads, firstValue = share % kBlocksPerHead * kValues;
-  const int firstRow = pass.firstRow + share / kBlocksPerHead / op.heads * blockRows;
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  Pairs weights[2 * kValueTiles][kRuns];
-#pragma unroll
-  for (int i = 0; i < 2 * kValueTiles * kRuns; i++) {
-    const int row = head * kExpandedSize + kKeySize + firstValue + i / kRuns * 8 + lane / 4;
-    weights[i / kRuns][i % kRuns] = loadPairs(elementAt<bf16>(op.expansion, row, dimensionOf(i % kRuns)));
-  }
-  const int rows = min(blockRows, pass.liveEnd() - firstRow);
-  const bool live = int(threadIdx.x) < rows && pass.isAbsorbed(firstRow + threadIdx.x);
-  PartStream stream(pass, shared, head, firstRow, rows, spreadBits);
-  awaitEarlierKernels();
+using Weights = Pairs[2 * kValueTiles][kRuns];
 
-  stream.start(live);
+// `output` is at the block's values of the first row.
+__device__ void projectRows(PartStream& stream, Shared& shared, const Weights& weights, bf16* output, size_t stride,
+                            int rows, int spreadBits) {
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   for (int tileRow = 0; tileRow < rows; tileRow += kColumns >> spreadBits) {
     Part mean = stream.take();
     if (const int turns = stream.spillTurnsOf(tileRow); turns > 0) {
@@ -222,7 +218,37 @@ __device__ void projectShare(const Absorbed& pass, Shared& shared, int share, in
       const auto pair = loadRun<2>(&shared.sums[source][warp][2 * lane]);
       totals[0] += pair[0], totals[1] += pair[1];
     }
-    storeRun(op.output.row<bf16>(firstRow + row) + head * kValueSize + firstValue + 2 * lane, totals);
+    storeRun(output + row * stride + 2 * lane, totals);
+  }
+}
+
+__device__ void projectShare(const Absorbed& pass, Shared& shared, int share, int blockRows, int spreadBits) {
+  const LatentAttentionOp& op = pass.op;
+  const int head = share / kBlocksPerHead % op.heads, firstValue = share % kBlocksPerHead * kValues;
+  int firstRow = pass.firstRow + share / kBlocksPerHead / op.heads * blockRows;
+  Weights weights;
+#pragma unroll
+  for (int i = 0; i < 2 * kValueTiles * kRuns; i++) {
+    const int row = head * kExpandedSize + kKeySize + firstValue + i / kRuns * 8 + threadIdx.x % kWarp / 4;
+    weights[i / kRuns][i % kRuns] = loadPairs(elementAt<bf16>(op.expansion, row, dimensionOf(i % kRuns)));
+  }
+  int rows = min(blockRows, pass.liveEnd() - firstRow);
+  bool live = int(threadIdx.x) < rows && pass.isAbsorbed(firstRow + threadIdx.x);
+  if (threadIdx.x == 0) shared.longCount = 0;
+  awaitEarlierKernels();
+
+#pragma unroll 1
+  for (int done = 0;; done++) {
+    PartStream stream(pass, shared, head, firstRow, rows, spreadBits);
+    if (stream.start(live, 1 << spreadBits < kColumns ? kMostSpillsEach << spreadBits : INT32_MAX)) {
+      shared.longRows[atomicAdd(&shared.longCount, 1)] = firstRow + threadIdx.x;
+    }
+    projectRows(stream, shared, weights, op.output.row<bf16>(firstRow) + head * kValueSize + firstValue,
+                op.output.stride, rows, spreadBits);
+    awaitAllCopies();
+    __syncthreads();
+    if (done == shared.longCount) return;
+    firstRow = shared.longRows[done], rows = 1, spreadBits = kColumnBits, live = threadIdx.x == 0;
   }
 }
 
@@ -244,7 +270,7 @@ AbsorbedLaunch compileProjection(Context& context) {
     const int rows = pass.endRow - pass.firstRow, blocksPerGroup = pass.op.heads * kBlocksPerHead;
     const bool small = rows <= kSmallStepRows && context.hopper;
     const int groups = std::max(1, (small ? 1 : 2) * context.multiprocessors / blocksPerGroup);
-    int spread = kColumns;
+    int spread = pass.strands ? 1 : kColumns;
     while (spread > 1 && rows * spread > groups * kColumns) spread /= 2;
     const int blockRows = std::min(kMostBlockRows, roundUp(ceilDivide(rows, groups), kColumns / spread));
     const int shares = blocksPerGroup * ceilDivide(rows, blockRows);

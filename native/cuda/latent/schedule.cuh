@@ -1,8 +1,8 @@
 // How the absorbed form shares its keys among blocks. It is worked out on the device, where the true positions are.
 //
 // An item is as many rows of one sequence as fill a block's queries. The items' tiles of keys are laid end to end and
-// cut into equal partitions, so lengths may differ as they like. A partition has a block for each group of heads:
-// they read the same keys at the same time, and share them through L2.
+// cut into equal partitions, so lengths may differ as they like. Strands are not cut, and go whole to one. A partition
+// has a block for each group of heads: they read the same keys at the same time, and share them through L2.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +14,6 @@ namespace octavo::cuda::latent {
 
 struct Schedule : Absorbed {
   int headGroups, itemRows, partitions;
-  bool splitsItems;  // or each goes to the partition that it starts in, and its sums depend on nothing else
   bool bulkCopies;
 
   Schedule(const Context& context, const Absorbed& pass, int queries, int blocks)
@@ -22,7 +21,6 @@ struct Schedule : Absorbed {
         headGroups(ceilDivide(op.heads, queries)),
         itemRows(std::max(1, queries / op.heads)),
         partitions(std::max(1, blocks / headGroups)),
-        splitsItems(!context.deterministic),
         bulkCopies(context.hopper) {}
 
   __device__ int partition() const { return blockIdx.x / headGroups; }
@@ -33,7 +31,7 @@ struct TileNote {
   int row, rows;  // of the item; no rows means that no tile follows
   int lastSeen;   // the last key that the first row sees, counted from the tile's start
   int tilesLeft;  // of this block's piece of the item, after this one
-  int spills;     // how many later partitions go on with the item; -1 if an earlier one began it
+  int spills;  // for the item's first piece, how many follow. For the others it is negative: minus the strand, if any.
 };
 
 // One of a block's queries. Those past the item's end repeat its first.
@@ -59,9 +57,11 @@ struct Query {
   // Where the piece's mean goes, or null. With `describes`, this also fills in all but its values.
   __device__ Mean* mean(const Schedule& schedule, const TileNote& note, float logWeight, bool describes) const {
     if (!live) return nullptr;
-    const int spill = schedule.partition() * schedule.spillStride + rowInItem * schedule.op.heads + head;
-    Mean* mean =
-        note.spills < 0 ? schedule.spills + spill : schedule.means + schedule.indexOf(note.row + rowInItem, head);
+    const int own = schedule.indexOf(note.row + rowInItem, head);
+    const int spill = schedule.strands
+                          ? own * (kStrands - 1) + max(0, -note.spills) - 1
+                          : schedule.partition() * schedule.spillStride + rowInItem * schedule.op.heads + head;
+    Mean* mean = note.spills < 0 ? schedule.spills + spill : schedule.means + own;
     if (describes)
       mean->logWeight = logWeight, mean->spills = note.spills, mean->firstSpill = spill + schedule.spillStride;
     return mean;
@@ -107,16 +107,20 @@ class KeyRing {
     RingCursor cursor;
     for (int row = row_, start = start_; row < schedule.liveEnd() && start < length_;) {
       const Item item(schedule, row, schedule.liveEnd());
-      const int end = schedule.splitsItems ? min(item.tiles, length_ - start) : start < 0 ? 0 : item.tiles;
-      for (int tile = max(0, -start); tile < end; tile++, cursor.advance(kStages)) {
-        // Groups past the last repeat it, so that every value is finite.
-        const int key = min(tile * kKeys + lane % kGroups * kGroupTokens, item.position + item.rows - 1);
-        const uint8_t* source = Group::find(schedule.op, schedule.step->at(item.blocks), key);
-        if ((tile + 1) * kKeys > item.cachedKeys) awaitEarlierKernels();
-        empty[cursor.stage].wait(cursor.parity ^ 1);
-        const int spills = start < 0 ? -1 : end == item.tiles ? 0 : (start + item.tiles - 1) / length_;
-        if (lane == 0) notes[cursor.stage] = {row, item.rows, item.position - tile * kKeys, end - tile - 1, spills};
-        copy<kGroupPitch>(schedule, tiles + cursor.stage * kGroups * kGroupPitch, source, landed[cursor.stage]);
+      const int pieces = schedule.strands ? item.strands() : 1;
+#pragma unroll 1
+      for (int index = 0; index < pieces; index++) {
+        auto [tile, tilesLeft, spills] = schedule.strands ? strandOf(item, start, index) : cutOf(item, start);
+        for (; tilesLeft-- > 0; cursor.advance(kStages)) {
+          // Groups past the last repeat it, so that every value is finite.
+          const int key = min(tile * kKeys + lane % kGroups * kGroupTokens, item.position + item.rows - 1);
+          const uint8_t* source = Group::find(schedule.op, schedule.step->at(item.blocks), key);
+          if ((tile + 1) * kKeys > item.cachedKeys) awaitEarlierKernels();
+          empty[cursor.stage].wait(cursor.parity ^ 1);
+          if (lane == 0) notes[cursor.stage] = {row, item.rows, item.position - tile * kKeys, tilesLeft, spills};
+          copy<kGroupPitch>(schedule, tiles + cursor.stage * kGroups * kGroupPitch, source, landed[cursor.stage]);
+          if (++tile % kStripeTiles == 0 && schedule.strands) tile += (kStrands - 1) * kStripeTiles;
+        }
       }
       row += item.rows, start += item.cost();
     }
@@ -128,7 +132,8 @@ class KeyRing {
 
  private:
   // In tiles. Loading an item's queries and storing its means costs about one.
-  static constexpr int kItemCost = 1, kShortestPartition = 64 / kKeys;
+  static constexpr int kItemCost = 1, kShortestPartition = 64 / kKeys, kStripeTiles = kStripeKeys / kKeys;
+  static_assert(kStripeKeys % kKeys == 0);
 
   // The item that starts at `row`. It has no tiles if the row is inside an item, or its sequence is expanded.
   struct Item {
@@ -136,7 +141,7 @@ class KeyRing {
 
     __device__ Item(const Schedule& schedule, int row, int end) {
       const Sequence& sequence = schedule.step->sequenceOfRow(row);
-      const bool expanded = isExpanded(sequence, schedule.mostExpandedKeys);
+      const bool expanded = schedule.rule.expands(sequence);
       const bool starts = (row - max(sequence.firstRow, schedule.firstRow)) % schedule.itemRows == 0;
       rows = min(end, sequence.firstRow + sequence.rowCount) - row;
       if (!expanded) rows = min(rows, schedule.itemRows);
@@ -145,7 +150,25 @@ class KeyRing {
     }
 
     __device__ int cost() const { return tiles > 0 ? tiles + kItemCost : 0; }
+    __device__ int strands() const { return min(kStrands, ceilDivide(tiles, kStripeTiles)); }
   };
+
+  // What this partition has of an item that begins at `start`.
+  struct Piece {
+    int firstTile, tiles, spills;
+  };
+
+  __device__ Piece cutOf(const Item& item, int start) const {
+    const int first = max(0, -start), end = min(item.tiles, length_ - start);
+    return {first, end - first, start < 0 ? -1 : end == item.tiles ? 0 : (start + item.tiles - 1) / length_};
+  }
+
+  __device__ Piece strandOf(const Item& item, int start, int strand) const {
+    constexpr int kLapTiles = kStrands * kStripeTiles;
+    const int first = strand * kStripeTiles, place = start + item.tiles * strand / item.strands();
+    const int tiles = item.tiles / kLapTiles * kStripeTiles + min(max(item.tiles % kLapTiles - first, 0), kStripeTiles);
+    return {first, place >= 0 && place < length_ ? tiles : 0, strand > 0 ? -strand : item.strands() - 1};
+  }
 
   // The sum over earlier threads, and over all.
   __device__ int2 scan(int own) {

@@ -25,7 +25,7 @@ const SCHEDULES = {
     steps: [[1, 0, 0, 1, 0], [37, 1, 5, 0, 16], [1, 70, 2, 33, 17], [1, 1, 1, 1, 1], [0, 1, 133, 7, 1], [1, 0, 1, 1, 0]],
   },
   drafts: { contexts: [0, 62, 700, 127, 31], steps: [[3, 4, 8, 2, 1], [1, 2, 5, 7, 3]] },
-  longChunks: { contexts: [2500, 0, 1023], steps: [[300, 530, 1], [40, 1, 100], [1, 1, 1]] },
+  longChunks: { contexts: [2500, 0, 1023], steps: [[700, 530, 1], [40, 1, 100], [1, 1, 1]] },
   /** More prompts than one pass expands, then more queries than one pass absorbs. */
   manyPrompts: { contexts: new Array(70).fill(0), steps: [new Array(70).fill(33), new Array(70).fill(17)] },
   /** With many heads, more keys than one pass expands. */
@@ -34,6 +34,8 @@ const SCHEDULES = {
   oneStream: decodeOnly([2046], 3),
   manyStreams: decodeOnly(Array.from({ length: 300 }, (_, index) => hash(index) % 70)),
   someStreams: decodeOnly(Array.from({ length: 20 }, (_, index) => hash(index) % 600)),
+  /** The long ones are merged apart from the rows around them. */
+  longAmongShort: decodeOnly(Array.from({ length: 70 }, (_, index) => (index === 3 || index === 5 ? 9000 : index))),
   context32k: { contexts: [32_750], steps: [[1], [17]] },
 };
 
@@ -61,6 +63,7 @@ const CASES: [keyof typeof SCHEDULES, Omit<LatentCase, "contexts" | "steps">][] 
   ["manyStreams", { heads: 16, rope: 1, deadRows: 20 }],
   ["manyStreams", { heads: 128, rope: 1 }],
   ["someStreams", { heads: 11, rope: 1, f8Cache: true, deadRows: 4 }],
+  ["longAmongShort", { heads: 16, rope: 1, deadRows: 2 }],
   ["context32k", { heads: 16, rope: 1 }],
 ];
 
