@@ -58,7 +58,11 @@ void Context::loadKernel(const void* kernel) {
   if (!loaded_.insert(kernel).second) return;
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  const int dynamicBytes = sharedBytesPerBlock - static_cast<int>(attributes.sharedSizeBytes);
+  // The limit holds for the whole process, so it is the card's even where generic kernels are held to less.
+  int card, mostBytes;
+  check(cudaGetDevice(&card), "loading a kernel");
+  check(cudaDeviceGetAttribute(&mostBytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, card), "loading a kernel");
+  const int dynamicBytes = mostBytes - static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamicBytes), "loading a kernel");
   // Kernels can share a multiprocessor only if they divide its L1 the same way.
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
