@@ -6,7 +6,7 @@
 
 namespace octavo::cuda::experts {
 
-// The ops' scratch memory starts with this many bytes of counters, which are zero between ops.
+// The ops' scratch memory starts with this many bytes of the grouped path's counters, which are zero between ops.
 constexpr size_t kCounterBytes = 128 * 1024;
 
 // Up to kStreamedRows rows, with bf16 inputs to both products. Null if a row is too wide for shared memory.

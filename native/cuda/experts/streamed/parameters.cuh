@@ -7,10 +7,12 @@
 
 namespace octavo::cuda::experts::streamed {
 
-// A block's first warps each route a token, and then multiply. One more feeds them, and the last finishes their sums.
+// A block's first warps each route a token, and then multiply. Two more feed them, since asking for a stage takes
+// longer than memory needs to deliver one of FP4. The last finishes their sums.
 constexpr int kMultipliers = kStreamedRows;
-constexpr int kFeeder = kMultipliers;
-constexpr int kThreads = (kMultipliers + 2) * kWarp;
+constexpr int kFeeders = 2;
+constexpr int kFinisher = kMultipliers + kFeeders;
+constexpr int kThreads = (kFinisher + 1) * kWarp;
 constexpr int kMostStages = 8;
 constexpr int kMostVisits = kStreamedRows * kMostPicks;
 

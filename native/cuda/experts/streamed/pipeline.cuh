@@ -52,10 +52,10 @@ class Pipeline {
 
   __device__ uint8_t* end() const { return reinterpret_cast<uint8_t*>(&stage(parameters_.stages)); }
 
-  // The first lap's weights do not wait for the previous kernel. Lane s remembers which inputs stage s still lacks.
+  // The feeders take turns at the stages. The first lap's weights do not wait for the previous kernel: lane s remembers
+  // which inputs stage s still lacks.
   template <typename Product>
-  __device__ void feed(const Product& product) const {
-    const ScaleAddresses scales(stack_.scales);
+  __device__ void feed(const Product& product, int feeder) const {
     bool waited = !kCarriesInputs || !parameters_.bulkCopies;
     int owedDepth = 0, owedTiles = 0;
     const auto catchUp = [&] {
@@ -64,13 +64,15 @@ class Pipeline {
       waited = true;
     };
     RingCursor cursor;
+    int turn = 0;
 #pragma unroll 1
     for (int row = blockIdx.x; row < product.rows; row += gridDim.x) {
 #pragma unroll 1
       for (int depth = 0; depth < product.depths; depth += kMultipliers, cursor.advance(parameters_.stages)) {
         if (!waited && cursor.parity) catchUp();
+        if (turn++ % kFeeders != feeder) continue;
         const int tiles = min(kMultipliers, product.depths - depth);
-        copyWeights(product, scales, row, depth, tiles, cursor);
+        copyWeights(product, row, depth, tiles, cursor);
         if (!waited && lane() == cursor.stage) owedDepth = depth, owedTiles = tiles;
         if (kCarriesInputs && waited && (lane() == 0 || !parameters_.bulkCopies))
           copyInputs(cursor.stage, depth, tiles);
@@ -146,8 +148,7 @@ class Pipeline {
 
   // Four lanes see to each tile. Tiles that are neighbours in the stack go in one bulk copy.
   template <typename Product>
-  __device__ void copyWeights(const Product& product, const ScaleAddresses& scales, int row, int depth, int tiles,
-                              RingCursor cursor) const {
+  __device__ void copyWeights(const Product& product, int row, int depth, int tiles, RingCursor cursor) const {
     const int tile = min(lane() / 4, tiles - 1);
     const auto [rowTile, depthTile] = product.locate(row, depth + tile);
     const uint8_t* source = static_cast<const uint8_t*>(stack_.weight.data) +
@@ -164,7 +165,7 @@ class Pipeline {
     } else if (lane() / 4 < tiles) {
       copyChunks(target.weights[tile], source, kWeightBytes, 4);
     }
-    if (lane() / 4 < tiles) scales.copy(target.scales[tile], rowTile, depthTile);
+    if (lane() / 4 < tiles) scales_.copy(target.scales[tile], rowTile, depthTile);
   }
 
   __device__ void copyInputs(int index, int depth, int tiles) const {
@@ -194,6 +195,7 @@ class Pipeline {
   const Parameters& parameters_;
   const ExpertStack& stack_;
   Control& control_;
+  const ScaleAddresses scales_{stack_.scales};
 };
 
 }  // namespace octavo::cuda::experts::streamed

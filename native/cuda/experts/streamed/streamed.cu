@@ -66,7 +66,8 @@ __device__ void stageInputs(const Parameters& parameters, int depths, Control& c
   syncThreads(1, kStagers);
 }
 
-// Every block of the first kernel has started before the second does, so the wait for this must end.
+// It only says when best to start, so it needs no ordering. Every block of the first kernel has started before the
+// second does, so the wait for it must end.
 __device__ volatile int& requestedFlag(const Parameters& parameters) {
   return parameters.requested[blockIdx.x * kWarp];
 }
@@ -131,14 +132,15 @@ __global__ void __launch_bounds__(kThreads, 2) streamGateUp(const __grid_constan
 
   const int depths = InputTile<Weight>::count(op.input.columns);
   const GateUpProduct product{control.visits, expertTiles, depths, control.visits.count * expertTiles.value, depths};
-  if (warp == kFeeder) {
-    pipeline.feed(product);
-    requestedFlag(parameters) = 1;
-    return awaitAllCopies();
-  }
   if (warp < kMultipliers) {
     stageInputs<Weight>(parameters, depths, control, pipeline.end());
     return pipeline.multiply(product, warp, pipeline.end());
+  }
+  if (warp < kFinisher) {
+    if (warp == kMultipliers) requestedFlag(parameters) = 0;
+    pipeline.feed(product, warp - kMultipliers);
+    if (warp == kMultipliers) requestedFlag(parameters) = 1;
+    return awaitAllCopies();
   }
   const auto finish = [&](int row, const float (&sums)[4]) {
     const auto [visit, tile] = expertTiles.divide(row);
@@ -160,14 +162,12 @@ __global__ void __launch_bounds__(kThreads, 2) streamDown(const __grid_constant_
   const int depths = InputTile<Weight>::count(op.down.weight.columns), rows = ceilDivide(op.output.columns, kTileRows);
   const DownProduct product{
       control.visits, Divisor(depths), op.downRows() / kTileRows, depths, rows, control.visits.count * depths};
-  if (warp == kFeeder) {
+  if (warp < kMultipliers) return pipeline.multiply(product, warp, nullptr);
+  if (warp < kFinisher) {
     while (!requestedFlag(parameters)) __nanosleep(100);
-    pipeline.feed(product);
-    __syncwarp();
-    requestedFlag(parameters) = 0;
+    pipeline.feed(product, warp - kMultipliers);
     return awaitAllCopies();
   }
-  if (warp < kMultipliers) return pipeline.multiply(product, warp, nullptr);
 
   const auto eachOutput = [&](int row, auto visit) {
 #pragma unroll
@@ -221,12 +221,14 @@ RowLaunch compileStreamed(Context& context, const ExpertsOp& op) {
   const int mostRows = std::min(op.input.rows, kStreamedRows);
   if (gateUp.stagesIn(context.sharedBytesPerBlock, mostRows) < 2) return nullptr;
 
+  const size_t flagBytes = context.multiprocessors * kWarp * sizeof(int);
   const size_t rowBytes = roundUp(op.gateUpRows() / 2, kTileRowBytes) * sizeof(bf16);
   const Allocation memory =
-      context.scratch(Scratch::experts, kCounterBytes + mostRows * op.picks() * mostRows * rowBytes);
-  return [&context, op, gateUp, down, memory](int rows) {
-    uint8_t* const inner = static_cast<uint8_t*>(memory.get()) + kCounterBytes;
-    const Parameters parameters{op, context.step, static_cast<int*>(memory.get()), inner, rows, 0, context.hopper};
+      context.scratch(Scratch::experts, kCounterBytes + flagBytes + mostRows * op.picks() * mostRows * rowBytes);
+  return [&context, op, gateUp, down, memory, flagBytes](int rows) {
+    uint8_t* const flags = static_cast<uint8_t*>(memory.get()) + kCounterBytes;
+    const Parameters parameters{op, context.step,  reinterpret_cast<int*>(flags), flags + flagBytes, rows,
+                                0,  context.hopper};
     gateUp.launch(context, parameters);
     down.launch(context, parameters);
   };
