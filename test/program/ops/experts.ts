@@ -24,6 +24,7 @@ const FORMATS: Format[] = [
   { weights: "vector", quantize: true },
   { weights: "sparse", quantize: true },
   { weights: "fp4", quantize: true },
+  { weights: "grouped", quantize: true },
   { weights: "f32", input: "f32" },
   { weights: "block", input: "f32" },
   { weights: "grouped" },
@@ -65,7 +66,7 @@ function cases(): ExpertsCase[] {
   return [
     ...small,
     ...[1, 4].map((rows) => ({ rows, ...qwen, weights: "block" as const })),
-    ...(["block", "sparse", "fp4"] as const).flatMap((weights) =>
+    ...(["block", "sparse", "fp4", "grouped"] as const).flatMap((weights) =>
       [200, 1100].map((rows) => ({ rows, ...qwen, weights, quantize: true, favoured: 1 })),
     ),
     { rows: 8, ...next, chosen: 16 },

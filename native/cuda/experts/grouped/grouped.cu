@@ -6,7 +6,7 @@ namespace octavo::cuda::experts {
 namespace {
 
 bool quantizes(const ExpertsOp& op, const ExpertStack& stack) {
-  return op.quantize && stack.weight.dtype != DType::bf16 && hasWarpgroupProduct(stack.weight.dtype);
+  return op.quantize && stack.weight.dtype != DType::bf16;
 }
 
 bool usesWarpgroups(const Context& context, const ExpertsOp& op, const ExpertStack& stack) {

@@ -87,7 +87,6 @@ using ProductLaunch = std::function<void(const GroupedProduct&, int mostBatches)
 
 // Hopper. The inputs are bf16 for bf16 weights and f8 for all others, and a batch has at most kWidestBatch slots.
 ProductLaunch compileWarpgroupProduct(Context& context, const ExpertStack& stack, bool gated);
-bool hasWarpgroupProduct(DType dtype);
 constexpr int kWidestBatch = 256;
 
 // Any card and any weights. The inputs are bf16, and a batch has at most kNarrowBatch slots.

@@ -87,8 +87,8 @@ class Accumulator {
     constexpr int kInTile = kTileRowBytes / kF8GroupColumns;
     awaitStage();
     uint32_t codes[4];
-    loadCodes(groupAt(0), codes);
-    float2 units = unitsOf(groupAt(0));
+    groupAt(0).load(codes);
+    float2 units = groupAt(0).units();
 #pragma unroll 1
     for (int group = kInTile * depths_.first; group < kInTile * depths_.end; group++) {
       const int stage = cursor_.stage, index = group & kInTile - 1;
@@ -100,13 +100,13 @@ class Accumulator {
       commitProducts();
       if (endsTile) during(group / kInTile), cursor_.advance(parameters_.stages);
       if (endsTile && !last) awaitStage();
-      const GroupedF8::Group& next = groupAt(index + 1 & kInTile - 1);
-      const float2 nextUnits = last ? float2{1, 1} : unitsOf(next);
+      const GroupDecoder next = groupAt(index + 1 & kInTile - 1);
+      const float2 nextUnits = last ? float2{1, 1} : next.units();
       const float2 ratios{units.x * fastReciprocal(nextUnits.x), units.y * fastReciprocal(nextUnits.y)};
       units = nextUnits;
       awaitProducts<0>();
       // No sooner: the product reads its codes' registers until it ends.
-      if (!last) loadCodes(next, codes);
+      if (!last) next.load(codes);
       release(stage, endsTile);
       rescale(sums, ratios);
     }
@@ -145,24 +145,8 @@ class Accumulator {
     release(lastStage);
   }
 
-  // A block of zeros may have a scale of zero, which cannot be a unit.
-  __device__ static float unit(float scale) { return fabsf(scale) < 1e-20f ? 1e-20f : scale; }
-
-  // Of the warp's tile in the current stage, where tiles lie in halves.
-  __device__ const GroupedF8::Group& groupAt(unsigned index) const {
-    const uint8_t* half = memory_.ring + cursor_.stage * shape().stageBytes() + index / 2 * (shape().weightBytes() / 2);
-    return reinterpret_cast<const GroupedF8::Group*>(half)[threadIdx.x / kWarp * 2 + index % 2];
-  }
-
-  __device__ static float2 unitsOf(const GroupedF8::Group& group) {
-    const Run<float, 2> scales = group.scales[threadIdx.x % kWarp / 4];
-    return {unit(scales[0]), unit(scales[1])};
-  }
-
-  __device__ static void loadCodes(const GroupedF8::Group& group, uint32_t (&codes)[4]) {
-    const int row = threadIdx.x % kWarp / 4, column = threadIdx.x % 4 * 4;
-#pragma unroll
-    for (int i = 0; i < 4; i++) codes[i] = group.wordsAt<1>(row + i % 2 * 8, column + i / 2 * kChunkBytes)[0];
+  __device__ GroupDecoder groupAt(unsigned index) const {
+    return {memory_.ring + cursor_.stage * shape().stageBytes(), shape().weightBytes(), index};
   }
 
   // By a factor for each of the thread's two weight rows.
@@ -202,7 +186,8 @@ class Accumulator {
     awaitStage();
 #pragma unroll 1
     for (int first = depths_.first; first < depths_.end; first += window) {
-      const float2 ratios{unit(ahead.x) * fastReciprocal(unit(ahead.y)), unit(ahead.z) * fastReciprocal(unit(ahead.w))};
+      const float2 ratios{unitOf(ahead.x) * fastReciprocal(unitOf(ahead.y)),
+                          unitOf(ahead.z) * fastReciprocal(unitOf(ahead.w))};
       ahead = loadScales(first + window);
 #pragma unroll 1
       for (int depth = first; depth < min(first + window, depths_.end); depth++) {

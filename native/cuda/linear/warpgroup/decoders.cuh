@@ -103,4 +103,30 @@ struct Decoder<Fp4> {
   uint2 magnitudes_[2][2];     // [row half][column half]
 };
 
+// Sums may be kept in units of a scale. A block of zeros may have a scale of zero, which cannot be one.
+__device__ inline float unitOf(float scale) { return fabsf(scale) < 1e-20f ? 1e-20f : scale; }
+
+// One group of the warp's tile. A stage has all the tiles' first halves, and then their second halves.
+class GroupDecoder {
+ public:
+  __device__ GroupDecoder(const uint8_t* stage, int weightBytes, unsigned index)
+      : group_(reinterpret_cast<const GroupedF8::Group*>(
+            stage + index / 2 * (weightBytes / 2))[threadIdx.x / kWarp * 2 + index % 2]) {}
+
+  // Of the thread's two rows.
+  __device__ float2 units() const {
+    const Run<float, 2> scales = group_.scales[threadIdx.x % kWarp / 4];
+    return {unitOf(scales[0]), unitOf(scales[1])};
+  }
+
+  __device__ void load(uint32_t (&codes)[4]) const {
+    const int row = threadIdx.x % kWarp / 4, column = threadIdx.x % 4 * 4;
+#pragma unroll
+    for (int i = 0; i < 4; i++) codes[i] = group_.wordsAt<1>(row + i % 2 * 8, column + i / 2 * kChunkBytes)[0];
+  }
+
+ private:
+  const GroupedF8::Group& group_;
+};
+
 }  // namespace octavo::cuda

@@ -41,23 +41,26 @@ class Consumer : Ring<Weight> {
     arriveAcrossCluster(firstEmpty_ + stage * sizeof(Barrier), really && lane() < parameters_.sharers);
   }
 
-  // Waits for the stage, and gives the scales of the thread's rows. A block of zeros may have a scale of zero, which
-  // cannot be a unit.
+  // Waits for the stage, and gives the scales of the thread's rows.
   __device__ float2 awaitUnits() const {
     awaitStage();
     if (!kQuantized || parameters_.stageScales == 0) return {1, 1};
     const int shift = parameters_.stageScales == kBlockRows ? 0 : 3;
-    const auto unit = [&](int row) {
-      const float scale = this->scalesOf(cursor_.stage)[row >> shift];
-      return fabsf(scale) < 1e-20f ? 1e-20f : scale;
-    };
-    return {unit(weightRow()), unit(weightRow() + kRowGroup)};
+    const float* scales = this->scalesOf(cursor_.stage);
+    return {unitOf(scales[weightRow() >> shift]), unitOf(scales[(weightRow() + kRowGroup) >> shift])};
   }
 
   template <int kRuns>
   __device__ static void scaleRows(float (&sums)[kRuns][4], float2 factors) {
 #pragma unroll
     for (int i = 0; i < 4 * kRuns; i++) sums[i / 4][i % 4] *= i % 4 < 2 ? factors.x : factors.y;
+  }
+
+  template <int kRuns>
+  __device__ static void changeUnits(float (&sums)[kRuns][4], float2& units, float2 next) {
+    scaleRows(sums, {units.x * fastReciprocal(next.x), units.y * fastReciprocal(next.y)});
+    pin(sums);
+    units = next;
   }
 
   // The sums stay in the tensor cores' registers, in units of the current depth tile's scales, which are returned.
@@ -86,11 +89,8 @@ class Consumer : Ring<Weight> {
       release(stage);
       if (!more) return units;
       if (!kWide) next = awaitUnits();
-      if (kQuantized && parameters_.stageScales > 0) {
-        scaleRows(sums, {units.x * fastReciprocal(next.x), units.y * fastReciprocal(next.y)});
-      }
+      if (kQuantized && parameters_.stageScales > 0) changeUnits(sums, units, next);
       pin(sums);
-      units = next;
     }
   }
 
@@ -122,6 +122,30 @@ class Consumer : Ring<Weight> {
     return {kUnit, kUnit};
   }
 
+  // The sums change units before each group, while the other consumer's product runs.
+  template <int kRuns>
+  __device__ float2 addGrouped(float (&sums)[kRuns][4]) {
+    constexpr unsigned kInTile = kTileRowBytes / kF8GroupColumns;
+    float2 units{1, 1};
+#pragma unroll 1
+    for (int group = 0; group < kInTile * depths_; group++) {
+      const unsigned index = group % kInTile;
+      if (index == 0) awaitStage();
+      const GroupDecoder decoder(this->weightsOf(cursor_.stage), Base::kWeightBytes, index);
+      uint32_t codes[4];
+      decoder.load(codes);
+      changeUnits(sums, units, decoder.units());
+      pinWords(codes);
+      beginProducts();
+      multiplyAsync(sums, codes, Operand(this->inputsOf(cursor_.stage)) + index * kF8GroupColumns, true);
+      commitProducts();
+      awaitProducts<0>();
+      pin(sums);
+      if (index == kInTile - 1) release(cursor_.stage), cursor_.advance(parameters_.stages);
+    }
+    return units;
+  }
+
   template <int kSlots, int... kWider>
   __device__ void multiplyNarrowest(const Tile& tile, const Turns* turns) {
     if constexpr (sizeof...(kWider) > 0) {
@@ -146,7 +170,9 @@ class Consumer : Ring<Weight> {
     float sums[kRuns][4] = {};
     pin(sums);
     float2 units;
-    if constexpr (kCompressed<Weight>) {
+    if constexpr (std::is_same_v<Weight, GroupedF8>) {
+      units = addGrouped(sums);
+    } else if constexpr (kCompressed<Weight>) {
       units = addCompressed(sums);
     } else {
       units = addDense(sums, turns);

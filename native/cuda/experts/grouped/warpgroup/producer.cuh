@@ -47,9 +47,13 @@ class Producer : Ring<Weight> {
     Barrier& full = barriers_.full[stage];
     if (lane() == 0) {
       full.arriveExpecting(Base::kWeightBytes + tile.paddedSlots() * kTileRowBytes);
-      copyBox(sharedAddress(this->weightsOf(stage)), &parameters_.weightMap,
-              depth * (kTileBytesOf<Weight> / sizeof(uint64_t)), tile.stackRow / kTileRows, full,
-              cachePolicy(tile.batch.alone));
+      constexpr int kBoxes = boxesOf(kTileBytesOf<Weight>),
+                    kBoxWords = kTileBytesOf<Weight> / kBoxes / sizeof(uint64_t);
+#pragma unroll
+      for (int box = 0; box < kBoxes; box++) {
+        copyBox(sharedAddress(this->weightsOf(stage)) + box * Base::kWeightBytes / kBoxes, &parameters_.weightMap,
+                (depth * kBoxes + box) * kBoxWords, tile.stackRow / kTileRows, full, cachePolicy(tile.batch.alone));
+      }
     }
     if (!std::is_same_v<Weight, f8> || lane() >= parameters_.stageScales) return;
     const int spacing = parameters_.stageScales == kBlockRows ? 1 : kRowGroup;

@@ -5,29 +5,16 @@
 
 namespace octavo::cuda::experts {
 
-namespace {
-
-auto kernelsFor(DType dtype) {
-  return dtype == DType::bf16       ? warpgroupKernel<bf16>
-         : dtype == DType::f8       ? warpgroupKernel<f8>
-         : dtype == DType::sparseF8 ? warpgroupKernel<SparseF8>
-         : dtype == DType::fp4      ? warpgroupKernel<Fp4>
-                                    : nullptr;
-}
-
-}  // namespace
-
-bool hasWarpgroupProduct(DType dtype) { return kernelsFor(dtype); }
-
 ProductLaunch compileWarpgroupProduct(Context& context, const ExpertStack& stack, bool gated) {
   const auto& [weight, scales] = stack;
-  const auto kernelFor = kernelsFor(weight.dtype);
+  const auto kernelFor =
+      pickForWeights(weight.dtype, {}, [&]<typename Weight, bool>() { return warpgroupKernel<Weight>; });
   const auto narrowKernel = context.load(kernelFor(gated, false)), wideKernel = context.load(kernelFor(gated, true));
   const int tileBytes = tileBytesOf(weight.dtype), tableBytes = weight.dtype == DType::fp4 ? sizeof(Fp4Table) : 0;
   const size_t streamBytes = size_t(tilesAlongK(weight.dtype, weight.columns)) * tileBytes;
   const CUtensorMap weightMap = makeTensorMap(
       weight.data, CU_TENSOR_MAP_DATA_TYPE_UINT64, {streamBytes / sizeof(uint64_t), size_t(weight.rows / kTileRows)},
-      streamBytes, {tileBytes / sizeof(uint64_t), kBlockTiles}, CU_TENSOR_MAP_SWIZZLE_NONE);
+      streamBytes, {tileBytes / boxesOf(tileBytes) / sizeof(uint64_t), kBlockTiles}, CU_TENSOR_MAP_SWIZZLE_NONE);
   const int stageScales = !scaledByDepth(scales)                      ? 0
                           : scales.granularity == WeightScales::block ? kBlockRows / kRowGroup
                                                                       : kBlockRows;
