@@ -25,6 +25,11 @@ class Epilogue {
   // Everything before the gain. When gated, only the first half of each run is left meaningful.
   template <int kRuns, int kRunLength>
   __device__ void apply(const LinearOp& op, bool gated, float (&sums)[kRuns][kRunLength], float scale) const {
+    apply(op.activation, gated, sums, scale);
+  }
+
+  template <int kRuns, int kRunLength>
+  __device__ void apply(Activation activation, bool gated, float (&sums)[kRuns][kRunLength], float scale) const {
     constexpr int kTokensPerRun = kRunLength / 2;
     const auto eachToken = [&](auto visit) {
 #pragma unroll
@@ -42,13 +47,13 @@ class Epilogue {
         eachToken([&](float& low, float& high) { low = function(low), high = function(high); });
       }
     };
-    if (op.activation == Activation::none) {
+    if (activation == Activation::none) {
       activate([](float x) { return x; });
-    } else if (op.activation == Activation::silu) {
+    } else if (activation == Activation::silu) {
       activate([](float x) { return timesSigmoid(x, x); });
-    } else if (op.activation == Activation::geluTanh) {
+    } else if (activation == Activation::geluTanh) {
       activate([](float x) { return timesSigmoid(x, x * (1.5957691216f + 0.0713548163f * x * x)); });
-    } else if (op.activation == Activation::gelu) {
+    } else if (activation == Activation::gelu) {
       activate([](float x) { return fmaxf(x, 0) - fabsf(x) * normalTail(fabsf(x)); });
     } else {
       activate([](float x) { return x < 0 ? 0 : x; });
@@ -81,7 +86,12 @@ class Epilogue {
   }
 
  private:
-  __device__ static float timesSigmoid(float x, float of) { return x * fastReciprocal(1 + fastExp2(-kLog2E * of)); }
+  // By tanh, which takes the slow special-function unit one turn, where an exponential and a quotient take two.
+  __device__ static float timesSigmoid(float x, float of) {
+    float tanh;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(0.5f * of));
+    return fmaf(0.5f * x, tanh, 0.5f * x);
+  }
 
   // Abramowitz and Stegun 26.2.17: within 1e-7, at a third of erff's instructions.
   __device__ static float normalTail(float x) {

@@ -33,7 +33,7 @@ class OutputTile {
         sharedAddress(tile_) +
         place<kRowBytes>(lane % 8 + matrix / kHalves * 8, (firstChannel() + matrix % kHalves * 8) * sizeof(bf16));
     const auto addressOf = [&](int pair) { return first + pair * (16 / kHalves) * kRowBytes; };
-    constexpr int kPairs = kRuns * kHalves / 2, kBatch = kPairs % 4 == 0 ? 4 : 1;
+    constexpr int kPairs = kRuns * kHalves / 2, kBatch = kPairs % 8 == 0 ? 8 : kPairs % 4 == 0 ? 4 : 1;
 #pragma unroll
     for (int batch = 0; batch < kPairs; batch += kBatch) {
       uint32_t values[kBatch][2] = {};
@@ -45,7 +45,8 @@ class OutputTile {
         const int index = 2 * batch + i;
         const float* pair = &sums[index / kHalves][index % kHalves * 2];
         const float2 residual = unpackPair(values[i / 2][i % 2]);
-        values[i / 2][i % 2] = packPair(fmaf(gain, pair[0], residual.x), fmaf(gain, pair[1], residual.y));
+        values[i / 2][i % 2] = kResidual ? packPair(fmaf(gain, pair[0], residual.x), fmaf(gain, pair[1], residual.y))
+                                         : packPair(gain * pair[0], gain * pair[1]);
       }
       for (int i = 0; i < kBatch; i++) storeMatricesTransposed(addressOf(batch + i), values[i]);
     }

@@ -9,25 +9,28 @@
 
 namespace octavo::cuda {
 
-constexpr int kMaxRingTileBytes = 8 * kTileBytes;  // a deeper ring's first fill delays the running kernel
-constexpr int kMaxWarpgroupStages = kMaxRingTileBytes / sizeof(Fp4);
-constexpr int kPieceTokens = 64;  // the epilogue takes this many at a time
+constexpr int kMaxWarpgroupStages = 20;
 constexpr int kMaxConsumers = 2;
+constexpr int kMaxSplits = 4;
 
+// A span is the weight rows that a cluster takes at once.
 struct WarpgroupParameters {
   CUtensorMap weightMap, inputMap, residualMap, outputMap;
-  LinearOp op;
-  InputScales inputScales;
-  int rows;
+  int clusters;
+  int splits;   // blocks of a cluster that share one tile's K
+  int sharers;  // blocks of a cluster that take neighbouring weights, and each copy a part of the tokens for all
+  int depthBounds[kMaxSplits + 1];
+  int weightSpans, tokenTiles, bandTiles;
   int tileTokens;  // at most the kernel's. Tiles are cut to fit the rows, as copying from past the end is slow.
   int stages;
-  bool outputsInRing;  // in place of tiles of their own, which leaves room for more stages
-  bool storesPieces;   // a tile leaves as it is written, which frees its stage sooner
-  int leadStages;      // if not 0, the next kernel starts only when this many are left to ask for
-  int splits;          // blocks of a cluster that share one tile's K
-  int sharers;         // blocks of a cluster that take neighbouring weights, and each copy a part of the tokens for all
+  int stageCycles;         // what memory takes to fill a stage of every block
+  int leadStages;          // if not 0, the next kernel starts only when this many are left to ask for
+  bool outputsInRing;      // in place of tiles of their own, which leaves room for more stages
+  bool weightsLeaveFirst;  // from L2
+  int rows;
   float sumFactor, outputFactor;
-  int workingBlocks;  // any others only hold their place
+  InputScales inputScales;
+  LinearOp op;
 };
 
 struct WarpgroupBarriers {
@@ -64,6 +67,12 @@ struct TileShape {
     return stages * (stageBytes() + ratioBytes) + groups * ((outputsInRing ? 0 : outputBytes(op)) + scaleBytes()) +
            sizeof(WarpgroupBarriers) + (op.weight.dtype == DType::fp4 ? sizeof(Fp4Table) : 0);
   }
+  int stagesIn(int bytes, const LinearOp& op, bool outputsInRing) const {
+    const int fixedBytes = sharedBytes(op, 0, outputsInRing);
+    return std::min(kMaxWarpgroupStages, (bytes - fixedBytes) / (sharedBytes(op, 1, outputsInRing) - fixedBytes));
+  }
+  // A block that finishes a split K receives the others' parts in its ring.
+  int stagesForParts(int splits) const { return ceilDivide((splits - 1) * partBytes(), stageBytes()); }
   __device__ SharedParts divide(uint8_t* memory, const WarpgroupParameters& parameters) const {
     uint8_t* const outputTiles = memory + parameters.stages * stageBytes();
     const int allOutputBytes = parameters.outputsInRing ? 0 : groups * outputBytes(parameters.op);
@@ -78,8 +87,8 @@ struct TileShape {
   }
   OCTAVO_SHARED constexpr bool wide() const { return tokens > 128; }
   // Registers move between whole warpgroups, so wide consumers need a whole one to take them from.
-  OCTAVO_SHARED constexpr int threads() const { return groups * kWarpgroup + (wide() ? kWarpgroup : kWarp); }
-  // Small tiles leave room for the next kernel to start loading its weights.
+  OCTAVO_SHARED constexpr int threads() const { return groups * kWarpgroup + (wide() ? kWarpgroup : 2 * kWarp); }
+  // Small tiles leave registers for the next kernel, which can start beside a short ring.
   OCTAVO_SHARED constexpr int blocksPerMultiprocessor() const { return groups * tokens <= 64 ? 2 : 1; }
 };
 
@@ -89,10 +98,22 @@ struct DepthRange {
 
 struct Tile {
   int firstRow, firstToken;
+  bool last;  // of its block
 
   // The first of this consumer thread's two.
   __device__ int weightRow() const { return firstRow + threadIdx.x / kWarp * kTileRows + threadIdx.x % kWarp / 4; }
 };
+
+// True in one lane. The compiler then knows that the lane is alone, and keeps what its copies need in uniform
+// registers.
+__device__ inline bool electOne() {
+  int elected = 0;
+  HOPPER_ASM("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// Counts towards meetCluster() without waiting.
+__device__ inline void arriveAtCluster() { HOPPER_ASM("barrier.cluster.arrive.relaxed;" :: : "memory"); }
 
 __device__ inline bool leadsGroup() { return threadIdx.x % kWarpgroup == 0; }
 

@@ -25,7 +25,8 @@ template <int kTokens>
 class TileWriter {
   static constexpr int kRuns = kTokens / 8;
   static constexpr bool kWide = TileShape{.tokens = kTokens}.wide();
-  static constexpr int kPieceRuns = (kTokens < kPieceTokens ? kTokens : kPieceTokens) / 8;
+  static constexpr int kPieceRuns = std::min(kRuns, 8);  // as many as the spare registers hold
+  using Sums = float[kRuns][4];
   using Piece = float[kPieceRuns][4];
 
  public:
@@ -61,34 +62,77 @@ class TileWriter {
 
   __device__ void useTile(uint8_t* outputTile) { outputTile_ = outputTile; }
 
-  // One copy of the code serves every piece: a block with one tile waits for each instruction to come from memory.
-  __device__ void finish(Tile tile, const Epilogue& epilogue, const float (&sums)[kRuns][4]) {
+  __device__ void finish(Tile tile, const Epilogue& epilogue, Sums& sums) {
     ready_.wait(parity_);
     parity_ ^= 1;
-#pragma unroll 1
-    for (int firstRun = 0; firstRun < kRuns; firstRun += kPieceRuns) {
-      Piece piece;
-#pragma unroll
-      for (int run = 0; run < kRuns; run += kPieceRuns) {
-        if (run != firstRun && kRuns > kPieceRuns) continue;
-        memcpy(piece, sums[run], sizeof(piece));
-        pin(piece);  // keeps this a branch, not a selection for every value
-      }
-      op_.gated ? write<true>(tile, epilogue, firstRun, piece) : write<false>(tile, epilogue, firstRun, piece);
-      if (storesPieces()) store(tile, 8 * firstRun);
-    }
-    if (!storesPieces()) store(tile, 0);
-  }
-
- private:
-  __device__ bool storesPieces() const { return kWide && parameters_.storesPieces; }
-
-  __device__ void store(Tile tile, int token) const {
+    if (!writeWhole(epilogue, sums)) writeInPieces(tile, epilogue, sums);
     exposeToAsyncUnits();
     syncThreads(group_ + 1, kWarpgroup);
     if (leadsGroup() && outputRowBytes_ > 0) {
-      storeBox(&parameters_.outputMap, outputColumnOf(tile, group_) * outputRowBytes_, tile.firstToken + token,
-               sharedAddress(outputTile_) + token * outputRowBytes_);
+      storeBox(&parameters_.outputMap, outputColumnOf(tile, group_) * outputRowBytes_, tile.firstToken,
+               sharedAddress(outputTile_));
+    }
+  }
+
+ private:
+  // Tensor cores idle meanwhile, so the linears of most models have straight code. False for any other.
+  __device__ bool writeWhole(const Epilogue& epilogue, Sums& sums) const {
+    if (kRuns == kPieceRuns || outputRowBytes_ == 0 || op_.gain != 1) return false;
+    const bool narrow = op_.output.dtype == DType::f8;
+    const bool plain = !op_.gated && op_.activation == Activation::none && !narrow;
+    if (!plain && !(op_.gated && op_.activation == Activation::silu && !op_.residual)) return false;
+    scaleByToken(0, sums);
+    if (plain && op_.residual) {
+      eachPiece<false>(epilogue, sums, [](auto output, Piece& piece) { output.template writeWide<true>(piece, 1); });
+    } else if (plain) {
+      eachPiece<false>(epilogue, sums, [](auto output, Piece& piece) { output.template writeWide<false>(piece, 1); });
+    } else if (narrow) {
+      eachPiece<true>(epilogue, sums,
+                      [&](auto output, Piece& piece) { output.writeNarrow(piece, parameters_.outputFactor); });
+    } else {
+      eachPiece<true>(epilogue, sums, [](auto output, Piece& piece) { output.template writeWide<false>(piece, 1); });
+    }
+    return true;
+  }
+
+  template <bool kGated, typename Write>
+  __device__ void eachPiece(const Epilogue& epilogue, const Sums& sums, Write write) const {
+    float factor = parameters_.sumFactor;
+    asm volatile("" : "+f"(factor));  // or the callers' common work moves ahead of their branches, and spills
+#pragma unroll
+    for (int run = 0; run < kRuns; run += kPieceRuns) {
+      Piece piece;
+      memcpy(piece, sums[run], sizeof(piece));
+      pin(piece);
+      epilogue.apply(kGated ? Activation::silu : Activation::none, kGated, piece, factor);
+      write(OutputTile<kPieceRuns, kGated>(outputTile_ + 8 * run * outputRowBytes_), piece);
+    }
+  }
+
+  // One copy of the code for all options serves every piece.
+  __device__ void writeInPieces(Tile tile, const Epilogue& epilogue, const Sums& sums) const {
+    Piece piece;
+    memcpy(piece, sums[0], sizeof(piece));
+#pragma unroll 1
+    for (int firstRun = 0; firstRun < kRuns; firstRun += kPieceRuns) {
+#pragma unroll
+      for (int run = kPieceRuns; run < kRuns; run += kPieceRuns) {
+        if (run != firstRun) continue;
+        memcpy(piece, sums[run], sizeof(piece));
+        pin(piece);  // keeps this a branch, not a selection for every value
+      }
+      scaleByToken(firstRun, piece);
+      op_.gated ? write<true>(tile, epilogue, firstRun, piece) : write<false>(tile, epilogue, firstRun, piece);
+    }
+  }
+
+  template <int kCount>
+  __device__ void scaleByToken(int firstRun, float (&sums)[kCount][4]) const {
+    if (!scaledByToken()) return;
+#pragma unroll
+    for (int run = 0; run < kCount; run++) {
+      const float2 scales = tokenScales_[4 * (firstRun + run) + threadIdx.x % 4];
+      sums[run][0] *= scales.x, sums[run][1] *= scales.y, sums[run][2] *= scales.x, sums[run][3] *= scales.y;
     }
   }
 
@@ -112,13 +156,6 @@ class TileWriter {
 
   template <bool kGated>
   __device__ void write(Tile tile, const Epilogue& epilogue, int firstRun, Piece& sums) const {
-    if (scaledByToken()) {
-#pragma unroll
-      for (int run = 0; run < kPieceRuns; run++) {
-        const float2 scales = tokenScales_[4 * (firstRun + run) + threadIdx.x % 4];
-        sums[run][0] *= scales.x, sums[run][1] *= scales.y, sums[run][2] *= scales.x, sums[run][3] *= scales.y;
-      }
-    }
     epilogue.apply(op_, kGated, sums, parameters_.sumFactor);
     const OutputTile<kPieceRuns, kGated> output(outputTile_ + 8 * firstRun * outputRowBytes_);
     if (op_.output.dtype == DType::f32) {
