@@ -33,9 +33,9 @@ template <typename Math, Chunked Chunk, typename Visit>
   }
 }
 
-// `decoded` has room for the last chunk in full.
+// `decoded` has room for the last chunk in full. Chunks always fetch the next span, and other weights if asked to.
 template <typename Math, Chunked Chunk>
-void decodeSpan(const Chunk* __restrict chunks, int depth, typename Math::Input* __restrict decoded) {
+void decodeSpan(const Chunk* __restrict chunks, int depth, typename Math::Input* __restrict decoded, bool) {
   constexpr int kParts = kStepDepth / Math::kDepth;
   auto* operands = reinterpret_cast<typename Math::Operand*>(decoded);
   forEachOperand<Math>(chunks, depth, [=](unsigned column, int panel, typename Math::Operand weights) {
@@ -43,13 +43,12 @@ void decodeSpan(const Chunk* __restrict chunks, int depth, typename Math::Input*
   });
 }
 
-// From `ahead` on, it fetches a byte for every two weights.
 template <typename Math, typename Stored>
   requires(!Chunked<Stored>)
-void decodeSpan(const Stored* weights, int depth, typename Math::Input* decoded, const char* ahead = nullptr) {
+void decodeSpan(const Stored* weights, int depth, typename Math::Input* decoded, bool fetches) {
   constexpr int kParts = kStepDepth / Math::kDepth;
   for (unsigned step = 0; step < unsigned(depth) * kStripRows; step += kStepElements) {
-    if (ahead && step % (2 * kCacheLine) == 0) __builtin_prefetch(ahead + step / 2, 0, 2);
+    if (fetches) __builtin_prefetch(weights + step + stripLength<Stored>(kSpanColumns), 0, 2);
     typename Math::Operand parts[kParts];
     for (int part = 0; part < kParts; ++part) parts[part] = Math::decode(weights + step, part);
     auto* operands = reinterpret_cast<typename Math::Operand*>(decoded + step);
@@ -87,7 +86,7 @@ void multiplySpan(Math, const Product& product, const Stored* span, typename Mat
   } else if (std::is_same_v<Stored, typename Math::Input> || product.rows <= kTileRows) {
     return multiplySteps<Math>(product, span);
   }
-  decodeSpan<Math>(span, product.depth, decoded);
+  decodeSpan<Math>(span, product.depth, decoded, false);
   multiplySteps<Math>(product, decoded);
 }
 
