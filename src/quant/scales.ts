@@ -76,8 +76,8 @@ export function readWeightScales(
   return { scales: { tile, values: shape.transposed && !flat(index) ? transpose(values, shapes[index][0]) : values } };
 }
 
-export function badScale(name: string): UserError {
-  return new UserError(`Scale ${name} holds NaN, infinity or another value that its format forbids`);
+export function badScale(name: string, unsigned = false): UserError {
+  return new UserError(`Scale ${name} holds NaN or infinity${unsigned ? ", or a negative value" : ""}`);
 }
 
 export function finiteScales(name: string, values: Float32Array): Float32Array {

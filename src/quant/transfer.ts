@@ -99,7 +99,9 @@ function pack(device: NativeDevice, band: Transfer, parts: readonly Part[]): voi
   const word = new Int32Array(1);
   device.download(faults.buffer, faults.offset, word);
   if (word[0] === 0) return;
-  throw band.source.compression === "sparseF8" ? notTwoOfFour(parts[0].tensor.name) : badScale(parts[1].tensor.name);
+  const { compression } = band.source;
+  if (compression === "sparseF8") throw notTwoOfFour(parts[0].tensor.name);
+  throw badScale(parts[1].tensor.name, compression === "fp4");
 }
 
 /** Moves weights from the checkpoint to the device a band at a time, so that host memory does not grow with the model. */
