@@ -135,17 +135,18 @@ class Linear {
 Kernel compile(const LinearOp& op, Workspace& workspace) {
   const auto kernelOf = [&]<typename Math, typename Stored>(Math, Stored) {
 #ifdef OCTAVO_PAIR_MATH
-    // A group would fill only half of a run.
     if constexpr (std::is_same_v<Math, PairMath>) {
-      if (workspace.amx && op.weight.dtype != DType::groupedF8) return Kernel(Linear<AmxMath, Stored>(op, workspace));
+      if (workspace.amx) return Kernel(Linear<AmxMath, Stored>(op, workspace));
     }
 #endif
     return Kernel(Linear<Math, Stored>(op, workspace));
   };
-  if (!isChunked(op.weight.dtype)) return withMath(op.input.dtype, op.weight.dtype, kernelOf);
+  // A group's sums would leave AMX's tiles after every product.
+  const DType activations = workspace.amx && op.weight.dtype == DType::groupedF8 ? DType::f32 : op.input.dtype;
+  if (!isChunked(op.weight.dtype)) return withMath(activations, op.weight.dtype, kernelOf);
   return withChunk(op.weight.dtype, [&](auto chunk) {
 #ifdef OCTAVO_PAIR_MATH
-    if (op.input.dtype == DType::bf16) return kernelOf(PairMath{}, chunk);
+    if (activations == DType::bf16) return kernelOf(PairMath{}, chunk);
 #endif
     return kernelOf(FloatMath{}, chunk);
   });
