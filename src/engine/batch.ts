@@ -1,3 +1,4 @@
+import { GRAPH_SEQUENCE_ROWS } from "../program/buckets.js";
 import {
   HEADER_WORDS,
   MAX_DRAFTS,
@@ -48,6 +49,9 @@ const MOST_SHARED_WORDS = 2 ** 20;
 const DRAFT_WORDS = OUTPUT_WORDS + 3;
 /** The saved states of a chunk with no drafts. */
 const STATE_WORDS = 2;
+
+/** Fewer common tokens than this are not worth reading together. */
+const SHARED_PREFIX_TOKENS = 256;
 
 export interface StepShape {
   tokens: number;
@@ -152,6 +156,14 @@ export class Batch {
     sequence.sent += chunk.newTokens;
     sequence.computed = chunk.position + chunk.rows;
     if (chunk.draws) sequence.inFlight += 1 + chunk.drafts;
+  }
+
+  /** Attention reads a prefix once for neighbouring streams that share it. A cached block stands for all before it. */
+  groupByPrefix(): void {
+    const depth = Math.floor(SHARED_PREFIX_TOKENS / this.blockSize);
+    const groupOf = ({ sequence, rows }: Chunk): number =>
+      rows <= GRAPH_SEQUENCE_ROWS && depth < sequence.cachedBlocks ? sequence.blocks[depth] : Number.MAX_SAFE_INTEGER;
+    this.chunks.sort((a, b) => groupOf(a) - groupOf(b));
   }
 }
 

@@ -31,7 +31,7 @@ export class Scheduler {
   private readonly policy: DraftPolicy | undefined;
   private readonly stages: number;
   private readonly sequences = new Map<number, Sequence>();
-  /** In the order of admission, which is their order in each step. */
+  /** In the order of admission, in which they get their rows. */
   private readonly running: Sequence[] = [];
   private readonly waiting: Sequence[] = [];
   private readonly awaitingMasks = new Set<Sequence>();
@@ -73,6 +73,7 @@ export class Scheduler {
     const batch = new Batch(this.options.limits, this.options.blockSize, this.stages > 1);
     if (this.continueRunning(batch)) this.admitWaiting(batch);
     this.caches.endStep();
+    batch.groupByPrefix();
     return batch;
   }
 

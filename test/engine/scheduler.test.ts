@@ -173,6 +173,15 @@ describe("the prefix cache", () => {
     expect(rig.device.steps.map((step) => step.join(" "))).toEqual(["0,202 0,10", "200,2 200,2 200,2"]);
   });
 
+  test("streams that share a long prefix are neighbours in a step, however they arrived", () => {
+    const rig = createRig({ limits: { tokens: 300 } });
+    // The two prefixes start alike, as a chat template makes them.
+    const prompts = [0, 1].map((tenant) => [...promptOf(20), ...promptOf(250 + 20 * tenant, tenant)]);
+    runAll(rig, ...prompts.map((prompt) => requestOf(prompt)));
+    runAll(rig, ...[0, 1, 0, 1].map((tenant) => requestOf(prompts[tenant], { maxTokens: 2 })));
+    expect(rig.device.steps.at(-1)?.join(" ")).toBe("270,1 270,1 290,1 290,1");
+  });
+
   test("a choice takes over when the one that it waited for is aborted", () => {
     const rig = createRig({ limits: { tokens: 256 } });
     const [first, second] = [1, 2].map(() => rig.start(requestOf(promptOf(200))));

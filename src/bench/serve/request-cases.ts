@@ -80,13 +80,10 @@ function nextTurn(count: number): RequestCase {
   return { name: `Turn ${count} of a chat`, path: CHAT, make };
 }
 
-function sharedPrefix(count: number, length: number): RequestCase {
-  const make = (): Round => {
-    const prefix = tokens(length);
-    const body = (): object => ({ prompt: [...prefix, ...tokens(8)], stream: true });
-    return { earlier: body(), bodies: list(count, body) };
-  };
-  return { name: `${count} streams share a prefix of ${spelled(length)}`, path: COMPLETIONS, make };
+function sharedPrefixes(): Round {
+  const prefixes = list(2, () => tokens(4000));
+  const body = (index: number): object => ({ prompt: [...prefixes[index % 2], ...tokens(8)], stream: true });
+  return { earlier: { prompt: prefixes }, bodies: list(100, body) };
 }
 
 const ROUTES: [name: string, path: string, prompt: () => object][] = [
@@ -136,7 +133,7 @@ export const REQUEST_CASES: readonly RequestCase[] = [
   ...[1, 100, 1000].map((count) =>
     chat(`Known schema, ${spelled(count)} at once`, () => ({ response_format: listFormat() }), { count, known: true }),
   ),
-  sharedPrefix(100, 4000),
+  { name: "100 streams share 2 prefixes of 4,000", path: COMPLETIONS, make: sharedPrefixes },
   nextTurn(20),
   nextTurn(200),
   ...[10_000, 100_000].flatMap((length) => [
