@@ -42,13 +42,13 @@ export class LogprobWriter {
   prompt(entries: readonly TokenLogprobs[], topCount: number): object {
     return new LazyList([null, ...entries], (entry) => {
       if (!entry) return null;
-      const ranked = entry.top.slice(0, topCount).map((candidate, index) => ({ ...candidate, rank: index + 1 }));
-      return Object.fromEntries(
-        [...ranked, entry].map(({ token, logprob, rank }) => [
-          token,
-          { logprob: finite(logprob), rank, decoded_token: this.#vocabulary.piece(token).text },
-        ]),
-      );
+      const byToken: Record<number, object> = {};
+      const add = ({ token, logprob }: Candidate, rank: number): void => {
+        byToken[token] = { logprob: finite(logprob), rank, decoded_token: this.#vocabulary.piece(token).text };
+      };
+      for (const [index, candidate] of entry.top.slice(0, topCount).entries()) add(candidate, index + 1);
+      add(entry, entry.rank);
+      return byToken;
     });
   }
 
