@@ -11,9 +11,9 @@ namespace {
 // Combining parts costs about as much as attending to this many keys.
 constexpr int kShortestPart = 192;
 constexpr int kMostEvenParts = 64;
-// Sharing keys costs each block something, and the step three more kernels a layer and its graph. Both are in keys that
-// one block reads.
-constexpr int kSharingCost = 256, kFewestSavedKeys = 384 << 10;
+// Sharing keys costs each block as much as some of their dimensions, and the step three more kernels a layer and its
+// graph, which is worth some keys that one block reads.
+constexpr int kSharingDimensions = 64 << 10, kFewestSavedKeys = 300 << 10;
 
 bool isDecoded(const Sequence& sequence, AttentionBudget budget) {
   return budget.deterministic || sequence.rowCount <= kGraphSequenceRows;
@@ -51,17 +51,18 @@ std::vector<PrefillWork> shareKeys(const Step& step, std::span<AttentionWork> sp
   std::vector<PrefillWork> list;
   int64_t savedKeys = 0;
   for (auto first = spans.begin(), end = first; first != spans.end(); first = end) {
+    const int cost = kSharingDimensions / budget.headSize;
     int keys = commonKeys(step, budget.blockSize, *first, *first, INT32_MAX), endRow = first->row + first->rowCount;
     for (end++; end != spans.end() && end->row == endRow && endRow + end->rowCount <= kMostSharingRows; end++) {
       const int common = commonKeys(step, budget.blockSize, *first, *end, keys);
-      if (common <= kSharingCost || int64_t{common} * (end - first) < int64_t{keys} * (end - first - 1)) break;
+      if (common <= cost || int64_t{common} * (end - first) < int64_t{keys} * (end - first - 1)) break;
       keys = common, endRow += end->rowCount;
     }
     const int rows = endRow - first->row, count = ceilDivide(rows * budget.groupSize, kPrefillQueries);
-    const int64_t saved = ((end - first) * budget.blocksPerPart - count * budget.kvHeads) * (keys - kSharingCost);
+    const int64_t saved = ((end - first) * budget.blocksPerPart - count * budget.kvHeads) * (keys - cost);
     const bool fits =
         endRow <= kMostSharingRows && int(list.size() + count) * budget.kvHeads <= budget.mostMergedBlocks();
-    if (keys <= kSharingCost || saved <= 0 || !fits) continue;
+    if (keys <= cost || saved <= 0 || !fits) continue;
     addPrefillWork(list, {first->row, rows, keys, first->blocks, 0, true}, budget);
     for (AttentionWork& span : std::span(first, end)) span.sharedKeys = keys;
     savedKeys += saved;
@@ -173,7 +174,7 @@ class PrefillPlanner {
 void AttentionBudget::include(const AttentionBudget& other) {
   blocksPerPart = std::max(blocksPerPart, other.blocksPerPart), spanRows = std::min(spanRows, other.spanRows);
   kvHeads = std::max(kvHeads, other.kvHeads), groupSize = std::max(groupSize, other.groupSize);
-  blockSize = other.blockSize, windowed |= other.windowed;
+  headSize = other.headSize, blockSize = other.blockSize, windowed |= other.windowed;
 }
 
 StepShape planStep(const Step& step, AttentionBudget budget, StepPlan& plan) {

@@ -51,7 +51,7 @@ struct AttentionBudget {
   bool deterministic;
   int blocksPerPart = 1;
   int spanRows = kPrefillQueries;
-  int kvHeads = 0, groupSize = 0, blockSize = 0;
+  int kvHeads = 0, groupSize = 0, headSize = 0, blockSize = 0;
   bool windowed = false;
 
   // For a program with the ops of both.

@@ -74,8 +74,8 @@ const SCHEDULES = {
    * the next are just long enough for CUDA to read shared keys once.
    */
   sharedPrefixes: {
-    contexts: [4100, 4096, 4700, ...new Array(9).fill(4111), 50, 1100, 1200, 1300],
-    shared: [...new Array(12).fill(4096), 0, 1000, 1000, 1000],
+    contexts: [4100, 4096, 4700, ...new Array(9).fill(4111), 50, 1200, 1300, 1400],
+    shared: [...new Array(12).fill(4096), 0, 1200, 1200, 1200],
     steps: [
       [1, 1, 1, ...new Array(9).fill(2), 1, 1, 5, 1],
       [...new Array(12).fill(1), 40, 1, 1, 1],

@@ -137,6 +137,7 @@ AttentionBudget budgetOf(const Context& context, const AttentionOp& op) {
           mostQueriesOf(op.headSize) / headsPerBlockOf(context, op),
           op.kvHeads,
           widestGroup(op),
+          op.headSize,
           op.blockSize,
           op.window > 0};
 }
