@@ -1,7 +1,6 @@
 // One warp's attention over tiles of keys, on mma.sync.
 #pragma once
 
-#include "core/ops/attention.h"
 #include "cuda/attention/heads.cuh"
 #include "cuda/attention/softmax.cuh"
 
@@ -34,10 +33,11 @@ struct HeadRows {
 template <int kHeadSize, typename Cached, int kTiles, int kKeys>
 class FlashWarp {
   using Rows = HeadRows<kHeadSize, Cached>;
+  using Math = Operands<Cached>;
   static constexpr bool kWidened = Rows::kWidened;
 
  public:
-  Softmax<kHeadSize, kKeys, kWidened> tiles[kTiles];
+  Softmax<kHeadSize, kKeys, Cached> tiles[kTiles];
 
   __device__ void score(uint32_t queries, uint32_t keys) {
     const int lane = threadIdx.x % kWarp;
@@ -60,10 +60,10 @@ class FlashWarp {
         loadMatrices(b, keys + key * Rows::kPitch + byte);
 #pragma unroll
         for (int i = 0; i < 2 * kSteps; i++) {
-          const uint32_t b0 = kWidened ? widenPair<0, 1>(b[i]) : b[2 * i % 4];
-          const uint32_t b1 = kWidened ? widenPair<2, 3>(b[i]) : b[(2 * i + 1) % 4];
+          uint32_t b0 = b[2 * i % 4], b1 = b[(2 * i + 1) % 4];
+          if constexpr (kWidened) Math::template widen<1>(b[i], b0, b1);
           for (int tile = 0; tile < kTiles; tile++) {
-            multiplyAdd(tiles[tile].scores[key / 8 + i / kSteps], a[tile][i % kSteps], b0, b1);
+            Math::multiplyAdd(tiles[tile].scores[key / 8 + i / kSteps], a[tile][i % kSteps], b0, b1);
           }
         }
       }
@@ -84,14 +84,14 @@ class FlashWarp {
         uint32_t b[4];
         loadMatricesTransposed(b, values + key * Rows::kPitch + byte);
         const auto multiply = [&](int run, uint32_t b0, uint32_t b1) {
-          for (int tile = 0; tile < kTiles; tile++) multiplyAdd(tiles[tile].sums[run], a[tile], b0, b1);
+          for (int tile = 0; tile < kTiles; tile++) Math::multiplyAdd(tiles[tile].sums[run], a[tile], b0, b1);
         };
 #pragma unroll
         for (int i = 0; i < 2; i++) {
           if constexpr (kWidened) {
-            // Transposing pairs of f8 gives even and odd dimensions in alternate bytes.
-            multiply(byte / 8 + 2 * i, widenPair<0, 2>(b[2 * i]), widenPair<0, 2>(b[2 * i + 1]));
-            multiply(byte / 8 + 2 * i + 1, widenPair<1, 3>(b[2 * i]), widenPair<1, 3>(b[2 * i + 1]));
+            uint32_t even[2], odd[2];
+            for (int j = 0; j < 2; j++) Math::template widen<2>(b[2 * i + j], even[j], odd[j]);
+            multiply(byte / 8 + 2 * i, even[0], even[1]), multiply(byte / 8 + 2 * i + 1, odd[0], odd[1]);
           } else {
             multiply(byte / 16 + i, b[2 * i], b[2 * i + 1]);
           }

@@ -111,13 +111,13 @@ class HeadShare {
     for (int run = 0; run < kRuns; run++) visit(dimensionOf(op, run), runs_[run]);
   }
 
-  // The same, with each run packed as Math has queries.
+  // The same, with each run as Math's operands. They go by way of bf16, as do queries that are rotated in place.
   template <typename Math>
   __device__ void forEachQueryRun(const AttentionOp& op, auto visit) const {
     forEachRun(op, [&](int dimension, const auto& run) {
       Run<uint32_t, kRun / 2> pairs;
 #pragma unroll
-      for (int i = 0; i < kRun / 2; i++) pairs[i] = Math::packQuery(run[2 * i], run[2 * i + 1]);
+      for (int i = 0; i < kRun / 2; i++) pairs[i] = Math::fromBf16(packPair(run[2 * i], run[2 * i + 1]));
       visit(dimension, pairs);
     });
   }

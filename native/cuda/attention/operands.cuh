@@ -11,7 +11,7 @@ struct Operands {
   static constexpr float kShrink = 1, kWeightExponent = 0;
 
   __device__ static uint32_t pack(float low, float high) { return packPair(low, high); }
-  __device__ static uint32_t packQuery(float low, float high) { return packPair(low, high); }
+  __device__ static uint32_t fromBf16(uint32_t pair) { return pair; }
   __device__ static void multiplyAdd(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     cuda::multiplyAdd(sums, a, b0, b1);
   }
@@ -45,11 +45,7 @@ struct Operands<f8> {
     return pair;
   }
 
-  // By way of bf16, as a prompt's queries come.
-  __device__ static uint32_t packQuery(float low, float high) {
-    const float2 rounded = unpackPair(packPair(low, high));
-    return pack(rounded.x, rounded.y);
-  }
+  __device__ static uint32_t fromBf16(uint32_t pair) { return pack(unpackPair(pair).x, unpackPair(pair).y); }
 
   __device__ static void multiplyAdd(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"

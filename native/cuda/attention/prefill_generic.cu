@@ -47,9 +47,7 @@ __global__ void __launch_bounds__(kThreads) genericPrefill(const __grid_constant
   for (int index = threadIdx.x * 8; index < S::kRows * kHeadSize; index += kThreads * 8) {
     const int row = index / kHeadSize, dimension = index % kHeadSize;
     auto pairs = loadRun<4>(reinterpret_cast<const uint32_t*>(block.source(op, firstQuery + row) + dimension));
-    if constexpr (Rows::kWidened) {
-      for (int i = 0; i < 4; i++) pairs[i] = multiplyPairs(pairs[i], packPair(kPartnerBoost, kPartnerBoost));
-    }
+    for (int i = 0; i < 4; i++) pairs[i] = Operands<Cached>::fromBf16(pairs[i]);
     QueryRows<kHeadSize, Cached>::store(memory, row, dimension, pairs);
   }
 

@@ -238,7 +238,7 @@ class QueryFeeder {
   __device__ static void convert(uint8_t* chunk) {
     auto pairs = loadRun<4>(reinterpret_cast<uint32_t*>(chunk));
 #pragma unroll
-    for (int i = 0; i < 4; i++) pairs[i] = Math::pack(unpackPair(pairs[i]).x, unpackPair(pairs[i]).y);
+    for (int i = 0; i < 4; i++) pairs[i] = Math::fromBf16(pairs[i]);
     *reinterpret_cast<Run<uint32_t, 4>*>(chunk) = pairs;
   }
 

@@ -19,9 +19,12 @@ struct RowTotal {
 };
 using RowTotals = Run<RowTotal, 2>;
 
-// kWidened: keys and values are shrunk, as widenPair leaves them.
-template <int kHeadSize, int kKeys, bool kWidened, typename Math = Operands<bf16>>
+// Keys and values are Operands<Cached>. kInterleaved: runs of sums alternate between the even and the odd of 16
+// dimensions, as transposing pairs of f8 leaves them.
+template <int kHeadSize, int kKeys, typename Cached = bf16, bool kInterleaved = sizeof(Cached) == 1>
 class Softmax {
+  using Math = Operands<Cached>;
+
  public:
   float scores[kKeys / 8][4];
   float sums[kHeadSize / 8][4] = {};
@@ -43,8 +46,8 @@ class Softmax {
     for (int half = 0; half < 2; half++) {
       const float total = reduceLanes<4>(totals_[half], Sum{});
       rows[half] = total == 0 ? RowTotal{0, kNoScore}
-                              : RowTotal{fastReciprocal(total) * (kWidened ? kWidenedShrink : 1),
-                                         largest_[half] + (__log2f(total) - kWeightExponent)};
+                              : RowTotal{fastReciprocal(total) * Math::kShrink,
+                                         largest_[half] + (__log2f(total) - Math::kWeightExponent)};
       largest_[half] = kNoScore, totals_[half] = 0;
     }
     return rows;
@@ -53,7 +56,7 @@ class Softmax {
   // Turns scores into weights, and returns what each row's earlier sums must be rescaled by. That is 1 until a
   // weight would pass 2^slack.
   __device__ float2 exponentiate(float scale, float slack = 0) {
-    const float factor = scale * (kLog2E * (kWidened ? kWidenedShrink / kPartnerBoost : 1));
+    const float factor = scale * (kLog2E * Math::kShrink);
     return {exponentiateRow(0, factor, slack), exponentiateRow(1, factor, slack)};
   }
 
@@ -79,8 +82,7 @@ class Softmax {
 #pragma unroll
     for (int run = first / 8; run < (first + count) / 8; run++) {
       const int quad = threadIdx.x % 4, even = run / 2 * 2, index = 2 * half + run % 2;
-      if constexpr (kWidened) {
-        // Runs alternate between the even and the odd of 16 dimensions.
+      if constexpr (kInterleaved) {
         visit(8 * even + 4 * quad + run % 2 * 2, sums[even][index], sums[even + 1][index]);
       } else {
         visit(8 * run + 2 * quad, sums[run][2 * half], sums[run][2 * half + 1]);
@@ -89,8 +91,6 @@ class Softmax {
   }
 
  private:
-  static constexpr float kWeightExponent = kWidened ? 100 : Math::kWeightExponent;  // 100 is that of kPartnerBoost
-
   __device__ float exponentiateRow(int half, float factor, float slack) {
     float largest = -INFINITY;
 #pragma unroll
@@ -103,7 +103,7 @@ class Softmax {
 #pragma unroll
     for (int i = 0; i < kKeys / 4; i++) {
       float& score = scores[i / 2][2 * half + i % 2];
-      score = fastExp2(fmaf(score, factor, kWeightExponent - largest));
+      score = fastExp2(fmaf(score, factor, Math::kWeightExponent - largest));
       totals_[half] += score;
     }
     return decay;

@@ -85,7 +85,7 @@ __device__ void consume(Tiles<Work, kKeySize, kValueSize, kKeys, kStages, kQuery
   const int group = uniform(threadIdx.x / kWarpgroup), warp = uniform(threadIdx.x / kWarp);
   const Turns turns(group);
   RingCursor keyCursor, valueCursor;
-  Softmax<kValueSize, kKeys, false, Operands<Cached>> softmax;
+  Softmax<kValueSize, kKeys, Cached, false> softmax;
   auto& scores = softmax.scores;
   auto& sums = softmax.sums;
   uint32_t weights[kKeys / 16][4];

@@ -150,7 +150,7 @@ __device__ void score(const Schedule& schedule, Shared<Cached>& shared) {
     if (shared.ring.notes[cursor.stage].rows == 0) return shared.handovers[cursor.stage].weighed.arrive();
     uint32_t held[kHeldDimensions / 16][4];
     loadQueries(schedule, shared.ring.notes[cursor.stage], held, shared.queries[0]);
-    Softmax<8, kKeys, false> softmax;  // the sums are elsewhere
+    Softmax<8, kKeys> softmax;  // the sums are elsewhere
     Barrier* owedTurn = nullptr;
     for (bool more = true; more; cursor.advance(kStages)) {
       const TileNote& note = shared.ring.notes[cursor.stage];

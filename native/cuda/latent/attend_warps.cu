@@ -29,7 +29,8 @@ class Attender {
   using Group = TokenGroup<Cached>;
   static constexpr bool kWidened = Group::kWidened;
   static constexpr int kStepChunks = sizeof(Cached);
-  using Weights = Softmax<kWarpDimensions, kKeys, kWidened>;
+  using Weights = Softmax<kWarpDimensions, kKeys, Cached>;
+  using Math = Operands<Cached>;
 
  public:
   __device__ Attender(const Schedule& schedule, Shared<Cached>& shared) : schedule_(schedule), shared_(shared) {}
@@ -83,9 +84,7 @@ class Attender {
   __device__ void loadQuery(int half, const TileNote& note) {
     const auto query = queryOf(half, note);
     const auto keep = [&](int step, uint32_t low, uint32_t high) {
-      const uint32_t boost = packPair(kPartnerBoost, kPartnerBoost);
-      queries_[step][half] = kWidened ? multiplyPairs(low, boost) : low;
-      queries_[step][half + 2] = kWidened ? multiplyPairs(high, boost) : high;
+      queries_[step][half] = Math::fromBf16(low), queries_[step][half + 2] = Math::fromBf16(high);
     };
     const bf16* absorbed = query.absorbed(schedule_, note) + warp_ * kWarpDimensions + lane_ % 4 * kRun;
 #pragma unroll
@@ -111,8 +110,8 @@ class Attender {
       if (!kWidened) loadMatrices(high, chunkAt(1));
 #pragma unroll
       for (int i = 0; i < kKeys / 8; i++) {
-        if (kWidened) high[i] = widenPair<2, 3>(low[i]), low[i] = widenPair<0, 1>(low[i]);
-        multiplyAdd(scores[i], queries_[step], low[i], high[i]);
+        if constexpr (kWidened) Math::template widen<1>(low[i], low[i], high[i]);
+        Math::multiplyAdd(scores[i], queries_[step], low[i], high[i]);
       }
     }
   }
@@ -142,9 +141,10 @@ class Attender {
 #pragma unroll
       for (int i = 0; i < 2; i++) {
         if constexpr (kWidened) {
-          multiplyAdd(softmax.sums[2 * chunk], weights[i], widenPair<0, 2>(b[2 * i]), widenPair<0, 2>(b[2 * i + 1]));
-          multiplyAdd(softmax.sums[2 * chunk + 1], weights[i], widenPair<1, 3>(b[2 * i]),
-                      widenPair<1, 3>(b[2 * i + 1]));
+          uint32_t even[2], odd[2];
+          for (int j = 0; j < 2; j++) Math::template widen<2>(b[2 * i + j], even[j], odd[j]);
+          Math::multiplyAdd(softmax.sums[2 * chunk], weights[i], even[0], even[1]);
+          Math::multiplyAdd(softmax.sums[2 * chunk + 1], weights[i], odd[0], odd[1]);
         } else {
           multiplyAdd(softmax.sums[chunk], weights[i], b[2 * i], b[2 * i + 1]);
         }
