@@ -8,6 +8,7 @@ import {
   type Benchmark,
   copies,
   fillRandomly,
+  inLaps,
   linearBenchmark,
   MOST_CAPTURED_ROWS,
   type Workload,
@@ -33,10 +34,12 @@ function attentionBenchmark(heads: Heads, f8Cache: boolean, [sequences, context,
     const op = placeAttention(bed, spec, data, reserveCache(bed, spec, data), data.steps[0]);
     const tokens = (shared ? 1 : sequences) * context + sequences * rows;
     const cacheBytes = tokens * 2 * op.kvHeads * op.headSize * DTYPE_BYTES[op.cache.dtype];
+    const layers = copies(cacheBytes, () => ({ ...op, cache: fillRandomly(bed, reserveCache(bed, spec, data)) }));
+    const capturable = rows <= GRAPH_SEQUENCE_ROWS;
     return {
-      ops: copies(cacheBytes, () => ({ ...op, cache: fillRandomly(bed, reserveCache(bed, spec, data)) })),
+      ops: inLaps(layers, capturable),
       step: attentionStep(op, data, data.steps[0]),
-      capturable: rows <= GRAPH_SEQUENCE_ROWS,
+      capturable,
       bytes: cacheBytes + tensorBytes(op.qkv) + tensorBytes(op.output),
       flops: 4 * sequences * rows * (context + (rows + 1) / 2) * op.heads * op.headSize,
     };

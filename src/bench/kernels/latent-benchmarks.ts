@@ -3,12 +3,9 @@ import { GRAPH_SEQUENCE_ROWS } from "../../program/buckets.js";
 import { DTYPE_BYTES } from "../../program/ops.js";
 import { matrixBytes, tensorBytes } from "../../program/tensors.js";
 import { attentionStep } from "./attention-case.js";
-import { type Batch, type Benchmark, copies, fillRandomly, type Workload } from "./benchmarks.js";
+import { type Batch, type Benchmark, copies, fillRandomly, inLaps, type Workload } from "./benchmarks.js";
 import { latentData, placeLatentAttention, reserveLatentCache } from "./latent-case.js";
 import type { Testbed } from "./testbed.js";
-
-/** Enough that starting the step, which a model does once for all its layers, hardly shows. */
-const FEWEST_OPS = 8;
 
 /** DeepSeek-V3's heads on one of eight cards, and all of them. */
 // biome-ignore format: a table
@@ -43,7 +40,7 @@ function latentBenchmark(heads: number, f8Cache: boolean, [sequences, context, r
       cache: fillRandomly(bed, reserveLatentCache(bed, spec, data)),
     }));
     return {
-      ops: new Array(Math.ceil(FEWEST_OPS / layers.length)).fill(layers).flat(),
+      ops: inLaps(layers, decodes),
       step: attentionStep(op, data.paging, chunks),
       capturable: decodes,
       bytes: readOnce + tensorBytes(op.queries) + tensorBytes(compressed) + tensorBytes(op.output),
