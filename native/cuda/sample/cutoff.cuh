@@ -1,89 +1,88 @@
-// Top-k and top-p without sorting: a radix search on each token's distance below the best logit.
+// Top-k without sorting: a radix search on each token's distance below the best logit.
 #pragma once
 
-#include "cuda/sample/team.cuh"
+#include "cuda/sample/candidate.cuh"
 
 namespace octavo::cuda {
 
-constexpr int kBins = 2 * kTeamThreads;
-// In nats after temperature. No noise lifts a token from further down, and the mass there is below 1e-8.
-constexpr float kFarthest = 32;
-constexpr int kSteps = kBins * kBins;
-
-// A token's distance, in steps of kFarthest / kSteps. Tokens less than a step apart can count as tied.
+// Every cut keeps the tokens within some distance of the best, in nats after temperature.
 struct Distance {
   float best, inverseTemperature;
 
-  __device__ float nats(float logit) const { return (best - logit) * inverseTemperature; }
-  __device__ int steps(float logit) const {
-    return static_cast<int>(fminf(nats(logit), kFarthest) * (kSteps / kFarthest));
-  }
+  __device__ float operator()(float logit) const { return (best - logit) * inverseTemperature; }
 };
 
-// The first bin at which the running total reaches the target, and what was still lacking before it.
+// The next float below a positive one.
+__device__ inline float justUnder(float distance) { return __int_as_float(__float_as_int(distance) - 1); }
+
+constexpr int kBins = 2 * kTeamThreads;
+
+// The first bin at which the running count reaches the target; what it lacked before that bin, and has over after it.
 struct Crossing {
-  int bin = kBins;
-  float lacking = 0;
-
-  struct Earlier {
-    __device__ Crossing operator()(Crossing a, Crossing b) const { return a.bin <= b.bin ? a : b; }
-  };
+  int bin, lacking, surplus;
 };
 
-// A thread brings two neighbouring bins. `target` is a share of the whole if `relative`.
-__device__ inline Crossing findCrossing(float2 bins, float target, bool relative) {
-  __shared__ float warpTotals[kWarp];
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  float through = bins.x + bins.y;
+// A thread brings two neighbouring bins. If they never reach the target, the last one counts as doing so exactly.
+__device__ inline Crossing findCrossing(int2 bins, int target) {
+  __shared__ int warpTotals[kWarp];
+  __shared__ Crossing crossing;
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, bin = 2 * threadIdx.x;
+  int through = bins.x + bins.y;
   for (int distance = 1; distance < kWarp; distance *= 2) {
-    const float earlier = __shfl_up_sync(kAllLanes, through, distance);
+    const int earlier = __shfl_up_sync(kAllLanes, through, distance);
     if (lane >= distance) through += earlier;
   }
   if (lane == kWarp - 1) warpTotals[warp] = through;
   __syncthreads();
-  through += reduceLanes(lane < warp ? warpTotals[lane] : 0, Sum{});
-  if (relative) target *= reduceLanes(warpTotals[lane], Sum{});
-  const float between = through - bins.y;
-  Crossing mine;
-  if (bins.y > 0 && through >= target) mine = {2 * static_cast<int>(threadIdx.x) + 1, target - between};
-  if (bins.x > 0 && between >= target) mine = {2 * static_cast<int>(threadIdx.x), target - (between - bins.x)};
-  return reduceBlock(mine, Crossing::Earlier{});
+  through += __reduce_add_sync(kAllLanes, lane < warp ? warpTotals[lane] : 0);
+  const int between = through - bins.y, before = between - bins.x;
+  if (before < target && target <= between) crossing = {bin, target - before, between - target};
+  if (between < target && target <= through) crossing = {bin + 1, target - between, through - target};
+  if (bin + 2 == kBins && through < target) crossing = {bin + 1, 0, 0};
+  __syncthreads();
+  return crossing;
 }
 
-// Among tokens within `limit` steps, the distance at which `target` tokens, or that share of the mass, is reached.
-__device__ inline int findCutoff(const Team& team, Logits logits, Distance distance, int limit, float target,
-                                 bool byMass) {
-  // Integer atomics are native and have no order. So mass is counted in fixed point, relative to the near edge
-  // of its coarse bin, which keeps both the precision and a whole vocabulary within 32 bits.
-  constexpr float kUnit = 8192, kBinNats = kFarthest / kBins;
-  __shared__ uint2 histograms[2][kTeamThreads];
-  int coarse = 0;
+// A distance within which at least `count` tokens lie: every warp has one, or every thread.
+__device__ inline float boundOnNearest(Team& team, float threadsNearest, int count) {
+  struct Farthest {
+    unsigned bits = 0;  // distances are in the order of their bits
+
+    __device__ Farthest ofWarp() const { return {__reduce_max_sync(kAllLanes, bits)}; }
+  };
+  if (count > team.size * kTeamThreads) return INFINITY;
+  unsigned bits = __float_as_uint(fabsf(threadsNearest));
+  if (count <= team.size * kTeamThreads / kWarp) bits = __reduce_min_sync(kAllLanes, bits);
+  return __uint_as_float(team.reduce(Farthest{bits}).bits);
+}
+
+// Narrows `farthest` to the nearest `count` tokens. Those closer together than a millionth of it can count as tied.
+__device__ inline float keepNearest(const Team& team, Logits logits, Distance distance, float farthest, int count) {
+  // A power of two, so that steps and distances convert exactly. There are under kBins² steps to `farthest`.
+  const float stepsPerNat = ldexpf(kBins * kBins / 2, -ilogbf(fmaxf(farthest, 1e-30f)));
+  __shared__ int2 histograms[2][kTeamThreads];
+  int firstStep = 0;
 #pragma unroll 1
-  for (int level = 0; level < 2; level++) {
+  for (int level = 0;; level++) {
+    const int binSteps = level == 0 ? kBins : 1;
     histograms[level][threadIdx.x] = {};
     __syncthreads();
-    team.forEach(logits, [&](int, float logit) {
-      const int steps = distance.steps(logit), bin = steps / kBins;
-      if (steps > limit || (level == 1 && bin != coarse)) return;
-      const unsigned weight = byMass ? __float2uint_rn(kUnit * __expf(bin * kBinNats - distance.nats(logit))) : 1;
-      atomicAdd(&histograms[level][0].x + (level == 0 ? bin : steps % kBins), weight);
+    team.forEach(logits, [&](int, float logit, float) {
+      const unsigned step = static_cast<int>(distance(logit) * stepsPerNat) - firstStep;
+      const unsigned bin = level == 0 ? step / kBins : step;
+      if (distance(logit) <= farthest && bin < kBins) atomicAdd(&histograms[level][0].x + bin, 1);
     });
     team.synchronize();
-    uint2 counts{};
+    int2 counts{};
 #pragma unroll
     for (int member = 0; member < kLargestTeam; member++) {
-      const uint2 theirs = member < team.size ? team.ofMember(histograms[level][threadIdx.x], member) : uint2{};
+      const int2 theirs = member < team.size ? team.ofMember(histograms[level][threadIdx.x], member) : int2{};
       counts.x += theirs.x, counts.y += theirs.y;
     }
-    const auto weightOf = [&](unsigned count, int bin) {
-      return byMass ? count * __expf(-kBinNats * (level == 0 ? bin : coarse)) : static_cast<float>(count);
-    };
-    const Crossing crossing = findCrossing(
-        {weightOf(counts.x, 2 * threadIdx.x), weightOf(counts.y, 2 * threadIdx.x + 1)}, target, byMass && level == 0);
-    if (level == 1) return min(limit, coarse * kBins + min(crossing.bin, kBins - 1));
-    coarse = crossing.bin, target = crossing.lacking;
+    const Crossing crossing = findCrossing(counts, count);
+    firstStep += crossing.bin * binSteps, count = crossing.lacking;
+    if (level == 1 || crossing.surplus == 0) return fminf(farthest, justUnder((firstStep + binSteps) / stepsPerNat));
   }
-  return limit;
 }
 
 }  // namespace octavo::cuda
