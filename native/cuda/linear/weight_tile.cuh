@@ -39,7 +39,7 @@ struct QuarteredTile {
   };
 
   // The chunk of inputs that the lane brings to a part; and for a chunk, 4 × its part + its lane % 4.
-  __device__ static int chunkOf(int part) { return threadIdx.x % 4 * kParts + part; }
+  __device__ static int chunkOf(int part, unsigned lane = threadIdx.x) { return lane % 4 * kParts + part; }
   __device__ static int placeOf(int chunk) { return chunk % kParts * 4 + chunk / kParts; }
   // Makes a chunk ready for Part::multiplyAdd. The whole warp must call.
   __device__ static void arrange(Chunk&) {}
@@ -137,7 +137,7 @@ struct WeightTile<GroupedF8> : QuarteredTile<kTileRowBytes> {
   Run<uint32_t, 2> codes[kParts][2];  // [part][row half]
   Run<float, 2> scales[kParts];
 
-  __device__ static int chunkOf(int part) { return 4 * part + threadIdx.x % 4; }
+  __device__ static int chunkOf(int part, unsigned lane = threadIdx.x) { return 4 * part + lane % 4; }
   __device__ static int placeOf(int chunk) { return chunk; }
 
   __device__ void load(const uint8_t* tile) {
@@ -193,7 +193,7 @@ struct WeightTile<SparseF8> {
   uint32_t codes[2][kParts];   // [row half][part]
   Run<uint32_t, 2> places[2];  // [column half][row half]
 
-  __device__ static int chunkOf(int part) { return placeOf(4 * part + threadIdx.x % 4); }
+  __device__ static int chunkOf(int part, unsigned lane = threadIdx.x) { return placeOf(4 * part + lane % 4); }
   __device__ static int placeOf(int chunk) { return (chunk & ~3) + chunk % 2 * 2 + chunk / 2 % 2; }
 
   // Each group of four inputs is split between two lanes.

@@ -1,78 +1,80 @@
 #pragma once
 
-#include "core/ops/linear.h"
 #include "cuda/linear/streamed/parameters.cuh"
 
 namespace octavo::cuda::streamed {
 
-// A warp's inputs. They arrive a window at a time, in loads that keep every lane busy, and are dealt out through
-// shared memory. A window has kStreamedRows slots: each token for one depth tile, or fewer tokens for several.
+constexpr int kWindowBytes = kStreamedRows * kTileRowBytes * sizeof(bf16);
+
+// A multiplying warp's inputs. They arrive a window at a time, in loads that keep every lane busy, and are dealt out
+// through shared memory. A window has kStreamedRows slots, and four lanes load each: every token for one round along
+// K, or fewer tokens for several rounds.
 template <typename Weight>
 class InputWindow {
+  using Tile = WeightTile<Weight>;
+  static constexpr int kRoundColumns = kMultiplierWarps * Tile::kColumns;
+
  public:
-  static constexpr int kLaneChunks = WeightTile<Weight>::kParts;
-  static constexpr int kChunks = 4 * kLaneChunks;
-  static constexpr int kBytes = kStreamedRows * kChunks * kChunkBytes;
-  // What a lane multiplies a depth tile by: inputs of token lane / 4, as bf16 pairs.
-  using Operands = Chunk[kLaneChunks];
+  static constexpr int kLoadColumns = 32;  // from one of a lane's loads to the next
+  // As bf16 pairs.
+  using Chunks = Chunk[Tile::kParts];
 
-  __device__ InputWindow(const Parameters& parameters, Share share, uint8_t* memory)
+  __device__ InputWindow(const Parameters& parameters, int warp, uint8_t* memory)
       : parameters_(parameters),
-        slots_(reinterpret_cast<Chunk*>(memory + parameters.layout.inputs + threadIdx.x / kWarp * kBytes)),
-        tokenBits_(tokenBitsOf(parameters.rows)),
-        endDepth_(share.depthTiles - threadIdx.x / kWarp) {}
+        memory_(memory),
+        firstColumn_((lane() / 4 >> parameters.tokenBits) * kRoundColumns + warp * Tile::kColumns + lane() % 4 * 8),
+        row_(parameters.op.input.row<bf16>(min(token(), parameters.rows - 1))),
+        loadedAt_(warp * kWindowBytes + offsetOf(lane() / 4, lane() % 4)),
+        operandsAt_(warp * kWindowBytes + offsetOf(token(), Tile::chunkOf(0))) {}
 
-  __device__ void request(int firstDepth) {
-    const LinearOp& op = parameters_.op;
+  __device__ int rounds() const { return kStreamedRows >> parameters_.tokenBits; }
+  // Of the lane's first load, in the window that starts with this round.
+  __device__ int column(int round) const { return firstColumn_ + round * kRoundColumns; }
+
+  __device__ void request(int round) {
+    const int room = token() < parameters_.rows ? parameters_.op.weight.columns - column(round) : 0;
+    const auto* source = reinterpret_cast<const uint32_t*>(row_ + column(round));
 #pragma unroll
-    for (int i = 0; i < kLaneChunks; i++) {
-      const auto [token, column] = chunkOf(firstDepth, i);
-      next_[i] = {};
-      if (token < parameters_.rows && column < op.weight.columns) {
-        next_[i] =
-            loadRun<4>(reinterpret_cast<const uint32_t*>(op.input.row<bf16>(0) + token * op.input.stride + column));
-      }
+    for (int i = 0; i < Tile::kParts; i++) {
+      loaded[i] = {};
+      if (i * kLoadColumns < room) loaded[i] = loadRun<4>(source + i * kLoadColumns / 2);
     }
   }
 
-  // `depth` counts from the first warp's, and goes round K in steps of kWarps.
-  // Each chunk passes through prepare(load, token, column, chunk) as it is dealt out.
-  template <typename Prepare>
-  __device__ void take(int depth, bool firstRound, Operands& operands, Prepare prepare) {
-    const int windowDepths = kWarps * kStreamedRows >> tokenBits_, offset = depth & windowDepths - 1;
-    const bool severalWindows = windowDepths < endDepth_;
-    if (offset == 0 && (firstRound || severalWindows)) {
-      __syncwarp();
+  // Replaces the window with what has been loaded.
+  __device__ void deal() const {
+    __syncwarp();
 #pragma unroll
-      for (int i = 0; i < kLaneChunks; i++) {
-        const auto [token, column] = chunkOf(depth, i);
-        prepare(i, token, column, next_[i]);
-        slots_[place(loadedSlot(i), WeightTile<Weight>::placeOf(threadIdx.x % kChunks))] = next_[i];
-      }
-      __syncwarp();
-      if (severalWindows) request(depth + windowDepths < endDepth_ ? depth + windowDepths : 0);
-    }
-    const unsigned slot = (unsigned(offset) / kWarps << tokenBits_) + (threadIdx.x % kWarp / 4 & (1 << tokenBits_) - 1);
-#pragma unroll
-    for (int i = 0; i < kLaneChunks; i++) operands[i] = slots_[place(slot, 4 * i + threadIdx.x % 4)];
+    for (int i = 0; i < Tile::kParts; i++) chunkAt(loadedAt_ ^ offsetOf(0, 4 * i)) = loaded[i];
+    __syncwarp();
   }
 
-  __device__ static int loadedSlot(int load) { return (load * kWarp + threadIdx.x % kWarp) / kChunks; }
+  // What the lane multiplies a round's tiles by: inputs of token lane / 4. The whole warp must call.
+  __device__ void read(int round, Chunks& operands) const {
+    const int at = operandsAt_ ^ offsetOf((round << parameters_.tokenBits) & kStreamedRows - 1, 0);
+#pragma unroll
+    for (int part = 0; part < Tile::kParts; part++) {
+      operands[part] = chunkAt(at ^ offsetOf(0, Tile::chunkOf(part, 0)));
+      Tile::arrange(operands[part]);
+    }
+  }
+
+  Chunks loaded;
 
  private:
-  // The token and column of one of the lane's loads.
-  __device__ int2 chunkOf(int firstDepth, int load) const {
-    const int slot = loadedSlot(load), depth = firstDepth + (slot >> tokenBits_) * kWarps + threadIdx.x / kWarp;
-    return make_int2(slot & (1 << tokenBits_) - 1, depth * WeightTile<Weight>::kColumns + threadIdx.x % kChunks * 8);
+  __device__ int token() const { return lane() / 4 & (1 << parameters_.tokenBits) - 1; }
+  __device__ Chunk& chunkAt(int offset) const { return *reinterpret_cast<Chunk*>(memory_ + offset); }
+
+  // Keeps both the writes and the reads off each other's banks. Offsets combine by XOR.
+  __device__ static int offsetOf(unsigned slot, unsigned chunk) {
+    return (slot * 4 * Tile::kParts + (chunk ^ chunk / 4 ^ slot % 2 * 4)) * kChunkBytes;
   }
 
-  // The four lanes of a token read side by side, and the next token's on the other banks.
-  __device__ static int place(unsigned slot, int inSlot) { return slot * kChunks + (inSlot ^ slot % 2 * 4); }
-
   const Parameters& parameters_;
-  Chunk* const slots_;
-  const int tokenBits_, endDepth_;
-  Chunk next_[kLaneChunks];
+  uint8_t* const memory_;
+  const int firstColumn_;
+  const bf16* const row_;
+  const int loadedAt_, operandsAt_;
 };
 
 }  // namespace octavo::cuda::streamed

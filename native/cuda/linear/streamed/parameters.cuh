@@ -6,48 +6,48 @@
 
 namespace octavo::cuda::streamed {
 
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kWarp;
+constexpr int kMultiplierWarps = 8;
+constexpr int kBatchTiles = 3;  // row tiles that share one load of the inputs; a warp finishes each
+constexpr int kMultipliers = kMultiplierWarps * kWarp, kFinishers = kBatchTiles * kWarp;
+constexpr int kThreads = kWarp + kMultipliers + kFinishers;
+
 constexpr int kMaxStages = 8;
-constexpr int kBatchTiles = 4;  // row tiles that share one load of the inputs
+
+// Named barriers.
+enum Meeting { kNormStaged = 1, kMeasured, kSumsWritten, kSumsRead };
+
+// For each slot of the windows, a part from each lane that loads it.
+using MomentParts = float[kStreamedRows][4 * kMultiplierWarps];
 
 struct alignas(kChunkBytes) Control {
-  float squares[kStreamedRows][kWarps];  // for each slot of the input windows
-  float2 moments[kWarps];                // sums of inputs and of their squares
+  MomentParts squares, sums;  // of the inputs
   Barrier landed[kMaxStages], taken[kMaxStages];
+  volatile bool begun;  // the earlier kernels have ended; it paces the ring, and orders nothing
 };
 
-// One token's sums: a weight row and the one kRowGroup below it. The padding spreads tokens over the banks.
-struct TokenSums {
-  float2 pairs[kWarps][kBatchTiles][kRowGroup];
-  float2 padding[4];
-};
-
-// Shared memory holds the ring, then the parts at these offsets.
+// Shared memory holds the windows, the Control, and then the parts at these offsets.
 struct Layout {
-  int stages;
-  int inputs, sums, norm, control;
+  int sums, norm, ring, stages;
 };
 
 struct Parameters {
   LinearOp op;
   Layout layout;
   int rows;
+  int tokenBits;  // windows count the rows in a power of two
+  int depthTiles;
+  int rowTilesEach, blocksWithMore;
   bool bulkCopies;
   float outputFactor;
 };
 
-// A block's row tiles are interleaved with the other blocks', and are counted here from 0 to `tiles`. They come
-// in this order: by batch of row tiles, then along K, then by row tile.
-struct Share {
-  int tiles, depthTiles;
+// A block's row tiles are interleaved with the other blocks', and are counted here from 0. They come in this order:
+// by batch of row tiles, then along K, then by row tile.
+__device__ inline int tileCount(const Parameters& parameters) {
+  return parameters.rowTilesEach + (blockIdx.x < parameters.blocksWithMore);
+}
+__device__ inline int rowTileOf(int tile) { return blockIdx.x + tile * gridDim.x; }
 
-  __device__ static int rowTile(int tile) { return blockIdx.x + tile * gridDim.x; }
-};
-
-// Tokens are counted in a power of two.
-__device__ inline int tokenBitsOf(int rows) { return (rows > 1) + (rows > 2) + (rows > 4); }
-
-__device__ inline int warpIndex() { return uniform(threadIdx.x / kWarp); }
+__device__ inline int lane() { return threadIdx.x % kWarp; }
 
 }  // namespace octavo::cuda::streamed
