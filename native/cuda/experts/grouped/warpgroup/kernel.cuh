@@ -16,8 +16,16 @@ __global__ void __launch_bounds__(warpgroupThreads(kWide), kWide ? 1 : 2)
   if (parameters.sharers > 1) meetCluster();
   letNextKernelStart();
   if (const int group = uniform(threadIdx.x / kWarpgroup); group == kConsumers) {
-    if constexpr (kWide) shrinkRegisters<40>();
-    if (threadIdx.x < kConsumers * kWarpgroup + kWarp) Producer<Weight>(ring).run();
+    if constexpr (kWide) {
+      shrinkRegisters<40>();
+      // One warp would take about as long over a stage as the consumers do.
+      const int warp = uniform(threadIdx.x % kWarpgroup / kWarp);
+      if (warp == 0) Producer<Weight, kWeights>(ring).run();
+      if (warp == 1) Producer<Weight, kInputs>(ring).run();
+      if (warp == 2) Producer<Weight, kScales>(ring).run();
+    } else {
+      Producer<Weight, kWholeStage>(ring).run();
+    }
   } else {
     if constexpr (kWide) growRegisters<232>();
     Consumer<Weight, kGated, kWide>(ring, group).run();

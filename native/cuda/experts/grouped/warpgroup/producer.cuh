@@ -1,4 +1,4 @@
-// The warp that feeds the ring by bulk copies.
+// A warp that feeds the ring with some parts of each stage.
 #pragma once
 
 #include "cuda/experts/grouped/warpgroup/ring.cuh"
@@ -6,7 +6,9 @@
 
 namespace octavo::cuda::experts {
 
-template <typename Weight>
+enum StagePart { kWeights = 1, kScales = 2, kInputs = 4, kWholeStage = 7 };
+
+template <typename Weight, int kParts>
 class Producer : Ring<Weight> {
   using Base = Ring<Weight>;
   using Base::parameters_, Base::product_, Base::barriers_, Base::depths_;
@@ -15,7 +17,9 @@ class Producer : Ring<Weight> {
   __device__ explicit Producer(const Base& ring) : Base(ring) {}
 
   __device__ void run() const {
-    prefetchTensorMap(&parameters_.weightMap);
+    // The ring would not wait for a warp with nothing to copy, which could then miss its phase.
+    if (kParts == kScales && !hasScales()) return;
+    if (kParts & kWeights) prefetchTensorMap(&parameters_.weightMap);
     RingCursor cursor;
     bool first = true;
     this->forEachTile([&](const Tile& tile) {
@@ -31,7 +35,7 @@ class Producer : Ring<Weight> {
           barriers_.empty[cursor.stage].wait(cursor.parity ^ 1);
           copyWeights(tile, depth, cursor.stage);
         }
-        copyInputs(tile, depth, cursor.stage);
+        if (kParts & kInputs) copyInputs(tile, depth, cursor.stage);
         __syncwarp();  // a lane that fell two laps behind would miss its phase
       }
     });
@@ -43,9 +47,11 @@ class Producer : Ring<Weight> {
   }
 
  private:
+  __device__ bool hasScales() const { return std::is_same_v<Weight, f8> && parameters_.stageScales > 0; }
+
   __device__ void copyWeights(const Tile& tile, int depth, int stage) const {
     Barrier& full = barriers_.full[stage];
-    if (lane() == 0) {
+    if (kParts & kWeights && lane() == 0) {
       full.arriveExpecting(Base::kWeightBytes + tile.paddedSlots() * kTileRowBytes);
       constexpr int kBoxes = boxesOf(kTileBytesOf<Weight>),
                     kBoxWords = kTileBytesOf<Weight> / kBoxes / sizeof(uint64_t);
@@ -55,7 +61,7 @@ class Producer : Ring<Weight> {
                 (depth * kBoxes + box) * kBoxWords, tile.stackRow / kTileRows, full, cachePolicy(tile.batch.alone));
       }
     }
-    if (!std::is_same_v<Weight, f8> || lane() >= parameters_.stageScales) return;
+    if (!(kParts & kScales) || !hasScales() || lane() >= parameters_.stageScales) return;
     const int spacing = parameters_.stageScales == kBlockRows ? 1 : kRowGroup;
 #pragma unroll 1
     for (int i = lane(); i < parameters_.stageScales; i += kWarp) {
