@@ -25,7 +25,7 @@ struct alignas(16) StepPlan {
 struct StepShape {
   int tokens, outputs, decodeCount, prefillCount;
   int decodeSpans, splitPrefillCount;
-  bool appends;                // a sequence has more than kGraphSequenceRows
+  bool appends;                // a sequence has more than kGraphSequenceRows, or some share a prefix
   const Step* step = nullptr;  // the host's copy; null while a graph is captured
 
   int rowsOf(Extent extent) const { return extent == Extent::tokens ? tokens : outputs; }

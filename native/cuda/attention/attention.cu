@@ -28,6 +28,7 @@ Launch compile(Context& context, const AttentionOp& op) {
   const size_t meanBytes = partFloatsOf(op.headSize) * sizeof(float);
   const Allocation parts =
       context.scratch(Scratch::attentionParts, budgetOf(context, op).mostMergedBlocks() * kPrefillQueries * meanBytes);
+  // The rotations, then the own means.
   const size_t rotationFloats = size_t(context.limits.tokens) * op.headSize;
   const Allocation rows = context.scratch(
       Scratch::attentionRotations,
