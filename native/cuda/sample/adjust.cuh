@@ -18,7 +18,7 @@ __device__ inline Logits adjustLogits(const Team& team, const Step& step, const 
   };
   const auto eachOwned = [&](int first, int end, auto tokenAt, auto visit) {
     for (int i = first + threadIdx.x; i < end; i += kTeamThreads) {
-      if (team.owns(tokenAt(i))) visit(i, tokenAt(i));
+      if (const int token = tokenAt(i); team.owns(token)) visit(i, token);
     }
     __syncthreads();
   };
@@ -38,6 +38,7 @@ __device__ inline Logits adjustLogits(const Team& team, const Step& step, const 
 
   const TokenValue* biases = step.at<TokenValue>(sequence.biases);
   const auto biased = [&](int i) { return biases[i].token; };
+  // An earlier row's draw may replace a rejected draft meanwhile, but then this row's is dropped.
   const auto inHistory = [&](int i) { return history[i]; };
   const bool repetition = sequence.repetitionPenalty != 1, presence = sequence.presencePenalty != 0,
              frequency = sequence.frequencyPenalty != 0;

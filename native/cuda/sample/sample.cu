@@ -71,7 +71,6 @@ __global__ void __launch_bounds__(kTeamThreads)
   Result& result = plan->results[index];
   Logits logits{op.logits.row<float>(index)};
   Team team(teamSize, op.vocabulary);
-
   if (sequence.mask != 0) {
     const uint32_t* words = plan->lateWords + (sequence.mask - step->words) + team.firstToken / 32;
     for (int i = threadIdx.x; i < team.bitWords(); i += kTeamThreads) bits[i] = words[i];
@@ -115,11 +114,9 @@ Launch compile(Context& context, const SampleOp& op) {
   context.load(sample);
   return [&context, op, adjusted](const StepShape& shape) {
     if (shape.outputs == 0) return;
-
     const int fittedSize = shape.outputs <= 12 ? kLargestTeam : shape.outputs <= 32 ? 4 : kSmallestTeam;
     // The size of a team sets the order of its sums.
     const int teamSize = !context.hopper ? 1 : context.deterministic ? 4 : fittedSize;
-
     context.launch(sample, {dim3(shape.outputs * teamSize), kTeamThreads, bitBytes(op, teamSize), teamSize}, op,
                    context.step, context.plan, static_cast<float*>(adjusted.get()), teamSize);
   };
