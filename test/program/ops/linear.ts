@@ -103,6 +103,10 @@ function cases(): LinearCase[] {
   }
   all.push({ rows: 3, n: 208, k: 328, weights: "row", deadRows: 61 });
   all.push({ rows: 33, n: 576, k: 704, weights: "block", norm: "rms", residual: true, deadRows: 223 });
+  // A norm over several windows of inputs and batches of row tiles, with the shortest ring and with a ragged k.
+  all.push({ rows: 8, n: 8192, k: 8192, weights: "block", norm: "layer", bias: true });
+  all.push({ rows: 2, n: 6400, k: 6152, weights: "row", norm: "layer", residual: true });
+  all.push({ rows: 3, n: 14848, k: 3080, weights: "bf16", norm: "rms", gated: true, activation: "silu" });
   all.push({ rows: 7, n: 128, k: 14336, weights: "row", norm: "rms", residual: true });
   all.push({ rows: 8, n: 208, k: 328, weights: "row", gated: true, activation: "silu", output: "f8" });
   all.push({ rows: 50, n: 208, k: 328, weights: "row", quantize: "token", limit: 2.5 });
