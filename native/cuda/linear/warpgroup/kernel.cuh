@@ -94,8 +94,10 @@ class WarpgroupGemm {
     Accumulator<Weight, kGroups, kTokens> accumulator(parameters_, memory_, work_.depths, group(), work_.split);
     TileWriter<kTokens> writer(parameters_, group(), memory_.outputTiles + group() * shape().outputBytes(op_),
                                memory_.tokenScales + group() * kTokens, barriers_.outputReady[group()]);
-    // Halfway along K, the last tile's store has left the output tile.
-    const int outputDepth = finishesGroup() ? (work_.depths.first + work_.depths.end) / 2 : -1;
+    // By a quarter of K, the last tile's store has left the output tile. Consumers spread out over the next half, as
+    // their residuals would hold up the rings if all came at once.
+    const int turn = 8 + (blockIdx.x * kGroups + group()) % 16, depthCount = work_.depths.end - work_.depths.first;
+    const int outputDepth = finishesGroup() ? work_.depths.first + depthCount * turn / 32 : -1;
     work_.forEachTile([&](Tile tile) {
       const Epilogue epilogue(op_, tile.weightRow());
       const auto prepareWriter = [&](int depth) {

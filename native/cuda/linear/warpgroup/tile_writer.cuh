@@ -50,6 +50,7 @@ class TileWriter {
     const int scaleBytes = scaledByToken() ? kTokens * sizeof(float) : 0;
     if (kWide && parameters_.outputsInRing) {
       ready_.arriveExpecting(scaleBytes);
+      if (op_.residual) prefetchResidual(tile);
     } else {
       fetchResidual(parameters_, tile, group_, sharedAddress(outputTile_), ready_, scaleBytes);
     }
@@ -75,6 +76,12 @@ class TileWriter {
   }
 
  private:
+  // Into L2. Its place in the ring comes free too late to wait for memory.
+  __device__ void prefetchResidual(Tile tile) const {
+    HOPPER_ASM("cp.async.bulk.prefetch.tensor.2d.L2.global.tile [%0, {%1, %2}];" ::"l"(&parameters_.residualMap),
+               "r"(outputColumnOf(tile, group_) * outputRowBytes_), "r"(tile.firstToken));
+  }
+
   // Tensor cores idle meanwhile, so the linears of most models have straight code. False for any other.
   __device__ bool writeWhole(const Epilogue& epilogue, Sums& sums) const {
     if (kRuns == kPieceRuns || outputRowBytes_ == 0 || op_.gain != 1) return false;
