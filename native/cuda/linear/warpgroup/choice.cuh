@@ -62,7 +62,7 @@ class Chooser {
     const int area = shape.groups * shape.tokens;
     if (scaledByDepth(op_.scales)) return 130 + 0.95 * area;
     if (op_.weight.dtype == DType::groupedF8) return 510 + shape.tokens + 0.6 * area;
-    if (op_.weight.dtype == DType::sparseF8) return 105 + 0.5 * area;
+    if (op_.weight.dtype == DType::sparseF8) return (shape.groups == 1 ? 195 : 105) + 0.5 * area;
     if (op_.weight.dtype == DType::fp4) return 120 + 87 * shape.groups + 0.5 * area;
     return std::max(130.0, 1.12 * area);
   }

@@ -23,7 +23,7 @@ struct WarpgroupParameters {
   int weightSpans, tokenTiles, bandTiles;
   int tileTokens;  // at most the kernel's. Tiles are cut to fit the rows, as copying from past the end is slow.
   int stages;
-  int stageCycles;         // what memory takes to fill a stage of every block
+  int stageCycles;         // between the copies that first fill the ring
   int leadStages;          // if not 0, the next kernel starts only when this many are left to ask for
   bool outputsInRing;      // in place of tiles of their own, which leaves room for more stages
   bool weightsLeaveFirst;  // from L2

@@ -64,6 +64,8 @@ void launch(Context& context, const LinearOp& op, InputScales scales, int rows, 
       std::min(ceilDivide(shape.wide() && depthTiles > 32 ? 2048 : 4096, shape.tokens), choice.tokenTiles);
   const bool bandStays = size_t(bandTiles) * choice.tileTokens * depthTiles * kTileRowBytes <= 32 << 20;
   const int streams = std::min(choice.blocks(), context.multiprocessors) / bandTiles;
+  // A pass that finds dynamic scales is soon held up. Without one, the first weights may run a little ahead of memory.
+  const double pace = memoryBytesPerCycle() * (scales ? 1 : 1.3);
   // With many inputs, the next kernel's first weights would hold them up. Later, they fill the pause of the epilogue.
   const int leadStages = rows > 32 ? 7 : 0;
   const float inputScale = op.quantize.granularity == InputQuantization::fixed ? op.quantize.scale : 1;
@@ -80,7 +82,7 @@ void launch(Context& context, const LinearOp& op, InputScales scales, int rows, 
                                  .bandTiles = bandTiles,
                                  .tileTokens = choice.tileTokens,
                                  .stages = ring.stages,
-                                 .stageCycles = int(streams * shape.weightBytes() / memoryBytesPerCycle()),
+                                 .stageCycles = int(streams * shape.weightBytes() / pace),
                                  .leadStages = leadStages,
                                  .outputsInRing = ring.holdsOutputs,
                                  .weightsLeaveFirst = bandStays,
@@ -91,9 +93,11 @@ void launch(Context& context, const LinearOp& op, InputScales scales, int rows, 
                                  .op = op};
   for (int split = 0; split <= choice.splits; split++)
     parameters.depthBounds[split] = depthTiles * split / choice.splits;
-  const size_t sharedBytes = shape.sharedBytes(op, ring.stages, ring.holdsOutputs);
-  context.launch(choice.variant->kernel,
-                 {dim3(choice.blocks()), shape.threads(), sharedBytes, choice.splits * choice.sharers}, parameters);
+  // The blocks of a large cluster would crowd onto few multiprocessors, if two fitted on one.
+  const int cluster = choice.splits * choice.sharers;
+  const size_t sharedBytes = std::max(shape.sharedBytes(op, ring.stages, ring.holdsOutputs),
+                                      cluster > 2 ? context.sharedBytesPerBlock / 2 + 1 : 0);
+  context.launch(choice.variant->kernel, {dim3(choice.blocks()), shape.threads(), sharedBytes, cluster}, parameters);
 }
 
 }  // namespace
