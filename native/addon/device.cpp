@@ -9,14 +9,15 @@ constexpr const char* kDeviceKinds[] = {"cpu", "cuda"};
 constexpr int kMostThreads = 1024;
 
 Napi::Function Device::define(Napi::Env env) {
-  return DefineClass(env, "Device",
-                     {InstanceMethod<&Device::traits>("traits"), InstanceMethod<&Device::memory>("memory"),
-                      InstanceMethod<&Device::allocate>("allocate"),
-                      InstanceMethod<&Device::allocateMatrix>("allocateMatrix"), InstanceMethod<&Device::free>("free"),
-                      InstanceMethod<&Device::upload>("upload"), InstanceMethod<&Device::download>("download"),
-                      InstanceMethod<&Device::compile>("compile"), InstanceMethod<&Device::release>("release"),
-                      InstanceMethod<&Device::run>("run"), InstanceMethod<&Device::resume>("resume"),
-                      InstanceMethod<&Device::wait>("wait"), InstanceMethod<&Device::close>("close")});
+  return DefineClass(
+      env, "Device",
+      {InstanceMethod<&Device::traits>("traits"), InstanceMethod<&Device::memory>("memory"),
+       InstanceMethod<&Device::allocate>("allocate"), InstanceMethod<&Device::allocateMatrix>("allocateMatrix"),
+       InstanceMethod<&Device::free>("free"), InstanceMethod<&Device::pin>("pin"),
+       InstanceMethod<&Device::upload>("upload"), InstanceMethod<&Device::download>("download"),
+       InstanceMethod<&Device::compile>("compile"), InstanceMethod<&Device::release>("release"),
+       InstanceMethod<&Device::run>("run"), InstanceMethod<&Device::resume>("resume"),
+       InstanceMethod<&Device::wait>("wait"), InstanceMethod<&Device::close>("close")});
 }
 
 Device::Device(const Napi::CallbackInfo& call) : ObjectWrap(call) {
@@ -131,6 +132,16 @@ char* Device::addressToCopy(const Napi::CallbackInfo& call, size_t bytes) const 
   return static_cast<char*>(buffer.memory.get()) + offset;
 }
 
+void Device::pin(const Napi::CallbackInfo& call) {
+  Backend& device = backend();
+  pinned_.reset();
+  pinnedArray_.Reset();
+  if (call[0].IsUndefined()) return;
+  const auto bytes = readBytes(call[0], "array");
+  pinned_ = device.pin(bytes.data(), bytes.size());
+  pinnedArray_ = Napi::Persistent(call[0].As<Napi::Object>());
+}
+
 void Device::upload(const Napi::CallbackInfo& call) {
   Backend& device = backend();
   const auto source = readBytes(call[2], "source");
@@ -238,6 +249,7 @@ Napi::Value Device::wait(const Napi::CallbackInfo& call) {
 void Device::close(const Napi::CallbackInfo&) {
   programs_.clear();
   buffers_.clear();
+  pinned_.reset();
   backend_.reset();
 }
 

@@ -26,6 +26,7 @@ class Device : public Napi::ObjectWrap<Device> {
   Napi::Value allocate(const Napi::CallbackInfo& call);
   Napi::Value allocateMatrix(const Napi::CallbackInfo& call);
   void free(const Napi::CallbackInfo& call);
+  void pin(const Napi::CallbackInfo& call);
   void upload(const Napi::CallbackInfo& call);
   void download(const Napi::CallbackInfo& call);
   Napi::Value compile(const Napi::CallbackInfo& call);
@@ -47,6 +48,8 @@ class Device : public Napi::ObjectWrap<Device> {
   Napi::ObjectReference abortWord_;
   DeviceOptions options_;
   std::unique_ptr<Backend> backend_;
+  Napi::ObjectReference pinnedArray_;
+  Allocation pinned_;
   Buffers buffers_;
   std::unordered_map<size_t, CompiledProgram> programs_;
 

@@ -24,6 +24,8 @@ class Backend {
   virtual Allocation allocate(size_t bytes) = 0;
   // All-zero bytes must stand for an all-zero matrix.
   virtual size_t matrixBytes(DType dtype, int rows, int columns) const = 0;
+  // Readies host memory for quick uploads, for as long as the result lives.
+  virtual Allocation pin(void*, size_t) { return {}; }
   virtual void upload(void* target, const void* source, size_t bytes) = 0;
   virtual void download(void* target, const void* source, size_t bytes) = 0;
   // `capacity` is the largest step that all the ops' tensors hold.

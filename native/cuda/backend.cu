@@ -37,6 +37,12 @@ class CudaBackend final : public Backend {
     return static_cast<size_t>(rows / kTileRows) * tilesAlongK(dtype, columns) * tileBytesOf(dtype);
   }
 
+  // From pageable memory the driver first copies to a buffer of its own, on one core.
+  Allocation pin(void* memory, size_t bytes) override {
+    check(cudaHostRegister(memory, bytes, cudaHostRegisterDefault), "pinning memory");
+    return {memory, cudaHostUnregister};
+  }
+
   void upload(void* target, const void* source, size_t bytes) override {
     check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyHostToDevice, context_.stream), "uploading");
     context_.synchronize("uploading");

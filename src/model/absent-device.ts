@@ -15,6 +15,7 @@ export function absentDevice(traits: DeviceTraits = PLAIN_TRAITS): NativeDevice 
     memory: () => ({ freeBytes: Infinity, totalBytes: Infinity }),
     allocate: () => ++buffers,
     allocateMatrix: () => ++buffers,
+    pin(): void {},
     upload(): void {},
     free(): void {},
     close(): void {},

@@ -80,6 +80,8 @@ export interface NativeDevice {
   allocateMatrix(dtype: MatrixType, rows: number, columns: number): BufferId;
   /** Programs that use the buffer can no longer run. */
   free(buffer: BufferId): void;
+  /** Makes uploads from one array quicker, until the next call. */
+  pin(array?: ArrayBufferView): void;
   /** Copies happen after all work so far, and are complete on return. */
   upload(buffer: BufferId, offset: number, source: ArrayBufferView): void;
   download(buffer: BufferId, offset: number, target: ArrayBufferView): void;

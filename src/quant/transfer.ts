@@ -115,7 +115,10 @@ export async function runTransfers(
   const total = sizes.reduce((sum, size) => sum + size, 0);
   const largest = sizes.reduce((most, size) => Math.max(most, size), 0) + 2 * BUFFER_ALIGNMENT;
   const staging = device.allocate(largest);
-  const scratches = Array.from({ length: BANDS_IN_FLIGHT }, () => Buffer.allocUnsafeSlow(largest));
+  // Memory is pinned by the page, and an array this large shares none with another rank's.
+  const laneBytes = Math.max(roundUp(largest, BUFFER_ALIGNMENT), BAND_BYTES);
+  const scratch = Buffer.allocUnsafeSlow(BANDS_IN_FLIGHT * laneBytes);
+  device.pin(scratch);
   let [done, reported] = [0, 0];
 
   // Lanes take turns at the one staging buffer: nothing awaits between an upload and its pack.
@@ -123,7 +126,7 @@ export async function runTransfers(
     const parts = partsOf(band, staging);
     const contents: Uint8Array[] = [];
     for (const { tensor, rows, columns, staged } of parts) {
-      contents.push(await readRectangle(tensor, rows, columns, scratches[lane].subarray(staged.offset)));
+      contents.push(await readRectangle(tensor, rows, columns, scratch.subarray(lane * laneBytes + staged.offset)));
     }
     for (const [index, { staged }] of parts.entries()) device.upload(staging, staged.offset, contents[index]);
     pack(device, band, parts);
@@ -132,5 +135,6 @@ export async function runTransfers(
     reported = done;
     onProgress(done / total);
   });
+  device.pin();
   device.free(staging);
 }

@@ -34,6 +34,7 @@ export class ListingDevice implements NativeDevice {
   memory = () => ({ freeBytes: this.totalBytes, totalBytes: this.totalBytes });
   allocate = (bytes: number) => this.bufferBytes.push(bytes) - 1;
   allocateMatrix = () => this.allocate(0);
+  pin = () => {};
   free = () => {};
   upload = (_buffer: number, _offset: number, source: ArrayBufferView) => this.uploadBytes.push(source.byteLength);
   download = () => {};
