@@ -20,6 +20,8 @@ __device__ inline float quickNoise(const Noise& noise, int token) {
 }
 
 struct Winner {
+  static constexpr float kUnknown = -1;
+
   Candidate scored;
   float distance = 0;
 
@@ -30,24 +32,36 @@ struct Winner {
   }
 };
 
-__device__ inline Winner threadsWinner(const Team& team, Logits logits, Distance distance, float farthest,
-                                       const Noise& noise) {
+struct Contenders {
   Winner winner;
+  float nextScore = -INFINITY;
+
+  // If the winner lies beyond `farthest`, all that is known of its successor is a score that it cannot exceed.
+  __device__ void narrow(float farthest) {
+    if (winner.distance > farthest) winner.scored.value = nextScore, winner.distance = Winner::kUnknown;
+  }
+};
+
+__device__ inline Contenders threadsContenders(const Team& team, Logits logits, Distance distance, float farthest,
+                                               const Noise& noise) {
+  Contenders best;
   team.eachRun<2>(logits, [&](int token, float4 run, float4) {
     if (distance(fmaxf(fmaxf(run.x, run.y), fmaxf(run.z, run.w))) > farthest) return;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      const float own = distance((&run.x)[i]), score = quickNoise(noise, token + i) - own;
-      if (own <= farthest && score > winner.scored.value) winner = {{score, token + i}, own};
+      const float own = distance((&run.x)[i]), lifted = quickNoise(noise, token + i) - own;
+      const float score = own <= farthest ? lifted : -INFINITY;
+      best.nextScore = fmaxf(best.nextScore, fminf(score, best.winner.scored.value));
+      if (score > best.winner.scored.value) best.winner = {{score, token + i}, own};
     }
   });
-  return winner;
+  return best;
 }
 
 // `mine` is the thread's best, and `best` the team's.
 //
 // Top-p needs no search for its cut. The winner over a wider set wins the kept set too, if it is in it. If it is not,
-// then nothing as far down is, and the rest draw again: 1 + ln(1 / p) rounds on average, at the most.
+// then nothing as far down is, and the best of the rest is tried: 1 + ln(1 / p) rounds on average, at the most.
 __device__ inline int draw(Team& team, const Sequence& sequence, int position, Logits logits, Candidate mine,
                            Candidate best) {
   if (!isfinite(best.value)) return kFailedToken;
@@ -61,9 +75,13 @@ __device__ inline int draw(Team& team, const Sequence& sequence, int position, L
   const Noise noise(sequence, position);
   // From this far down, even a whole vocabulary weighs less than top-p leaves out.
   float contending = fminf(farthest, __logf(2.f * team.vocabulary / fmaxf(1 - sequence.topP, 0)));
+  Contenders contenders;
 #pragma unroll 1
-  for (;;) {
-    const Winner winner = team.reduce(threadsWinner(team, logits, distance, contending, noise));
+  for (bool looks = true;;) {
+    if (looks) contenders = threadsContenders(team, logits, distance, contending, noise);
+    const Winner winner = team.reduce(contenders.winner);
+    looks = winner.distance == Winner::kUnknown;
+    if (looks) continue;
     if (sequence.topP >= 1 || winner.distance == 0) return winner.scored.token;
 
     Sums masses;  // of the tokens that the other cuts keep, and of those likelier than the winner
@@ -74,6 +92,7 @@ __device__ inline int draw(Team& team, const Sequence& sequence, int position, L
     masses = team.reduce(masses);
     if (masses.second < sequence.topP * masses.first) return winner.scored.token;
     contending = justUnder(winner.distance);
+    contenders.narrow(contending);
   }
 }
 
