@@ -64,8 +64,14 @@ function times(matrix: Float64Array, x: Float64Array) {
   );
 }
 
-/** Draws a layer's tensors, and gives its forward pass in float64. */
-function drawLayer(spec: MoeCase & Pick<MoeSpec, keyof typeof DEFAULTS>) {
+/** In FP8 products, each code times its group's scale, a multiple of 2^-10, is divided by 8 and rounded to FP8. */
+function roundNvfp4(weights: Float64Array, globalScale: number) {
+  const eighths = Float32Array.from(weights, (weight) => Math.round((1024 * weight) / globalScale) / 1024 / 8);
+  return Float64Array.from(roundTo("F8_E4M3", eighths), (value) => 8 * value * globalScale);
+}
+
+/** Draws a layer's tensors, and gives its forward pass in float64, by the weights of FP8 products or of wider ones. */
+function drawLayer(spec: MoeCase & Pick<MoeSpec, keyof typeof DEFAULTS>, inF8 = false) {
   const { hidden, routing, shared, naming } = spec;
   const random = seededRandom(1);
   const tensors = new Map<string, TestTensor>();
@@ -81,6 +87,7 @@ function drawLayer(spec: MoeCase & Pick<MoeSpec, keyof typeof DEFAULTS>) {
     const matrix = draw([rows, columns], (2 + 3 * random()) / Math.sqrt(columns));
     const { stored, exact } = TEST_FORMATS[format].encode(matrix, false);
     for (const [suffix, tensor] of Object.entries(stored)) tensors.set(`${name}.${suffix}`, tensor);
+    if (inF8 && format === "nvfp4") return roundNvfp4(exact, stored.weight_scale_2.values[0]);
     return spec.quantize ? quantizeTiles(matrix, [1, columns]).exact : exact;
   };
   const expert = (name: string, width: number, format: TestFormat, parts = ["gate_proj", "up_proj", "down_proj"]) => {
@@ -137,15 +144,26 @@ function relativeError(got: Float32Array, want: Float64Array) {
   return Math.hypot(...want.map((value, i) => got[i] - value)) / Math.hypot(...want);
 }
 
-/** `tolerances` has, for each count of rows, the largest error of a row as a share of its size. */
-export function testMoeLayers(device: DeviceChoice, dtype: "f32" | "bf16", tolerances: Record<number, number>) {
+/**
+ * `tolerances` has, for each count of rows, the largest error of a row as a share of its size. Steps of
+ * `f8Rows` or more multiply in FP8.
+ */
+export function testMoeLayers(
+  device: DeviceChoice,
+  dtype: "f32" | "bf16",
+  tolerances: Record<number, number>,
+  f8Rows = Infinity,
+) {
   const newFolder = scratchFolders();
   const rowCounts = Object.keys(tolerances).map(Number);
   test.each(Object.keys(CASES))("experts with %s match float64, split either way over 1 to 4 ranks", async (name) => {
     const spec = { ...DEFAULTS, ...CASES[name] };
     const { tensors, forward } = drawLayer(spec);
-    const expected = Array.from({ length: Math.max(...rowCounts) }, (_, row) =>
-      forward(new Float64Array(spec.hidden).map((_, column) => inputAt(row, column))),
+    const forwardInF8 = f8Rows < Infinity ? drawLayer(spec, true).forward : forward;
+    const [wide, inF8] = [forward, forwardInF8].map((apply) =>
+      Array.from({ length: Math.max(...rowCounts) }, (_, row) =>
+        apply(new Float64Array(spec.hidden).map((_, column) => inputAt(row, column))),
+      ),
     );
     const folder = newFolder();
     await writeSafetensors(join(folder, "model.safetensors"), tensors);
@@ -161,6 +179,7 @@ export function testMoeLayers(device: DeviceChoice, dtype: "f32" | "bf16", toler
         build: (shard) => buildLayer(shard, spec),
       });
       for (const rows of steps) {
+        const expected = rows.length >= f8Rows ? inF8 : wide;
         const errors = rows.map((parts, row) => relativeError(sumOfRanks(parts, spec.hidden), expected[row]));
         const label = `${rows.length} rows, ${ranks} ranks${expertParallel ? " with whole experts" : ""}`;
         expect(Math.max(...errors), label).toBeLessThan(tolerances[rows.length]);
