@@ -11,7 +11,7 @@ constexpr int kMostHeads = 256;
 
 static std::atomic<uint64_t> lastMark;
 
-Launch compileChunkedDelta(Context& context, const DeltaOp& op, DeltaSplit split) {
+DeltaLaunch compileChunkedDelta(Context& context, const DeltaOp& op) {
   const size_t chunkBytes = withDeltaHeadSize(op, [&]<int kSize>() { return sizeof(PreparedChunk<kSize>); });
   const int capacity = ceilDivide(op.output.rows, kChunkRows) + kSpareChunks;
   // The marks come first, and have the same room in every op, so that no chunk is ever read as one.
@@ -20,7 +20,7 @@ Launch compileChunkedDelta(Context& context, const DeltaOp& op, DeltaSplit split
   const Allocation memory =
       context.scratch(Scratch::deltaChunks, markCount * sizeof(uint64_t) + capacity * chunkBytes * op.heads);
   const ChunkLaunch prepare = compileChunkPreparation(context, op), scan = compileChunkScan(context, op);
-  return [=, &context](const StepShape& shape) {
+  return [=, &context](const StepShape& shape, DeltaSplit split) {
     auto* const marks = static_cast<uint64_t*>(memory.get());
     ChunkBatch batch{op, context.step, marks + markCount, marks};
     const auto flush = [&] {

@@ -16,8 +16,10 @@ struct DeltaSplit {
   }
 };
 
-Launch compileChunkedDelta(Context& context, const DeltaOp& op, DeltaSplit split);
+using DeltaLaunch = std::function<void(const StepShape&, DeltaSplit)>;
+
+DeltaLaunch compileChunkedDelta(Context& context, const DeltaOp& op);
 // Takes the rows that the chunked form left.
-Launch compileRecurrentDelta(Context& context, const DeltaOp& op, DeltaSplit split);
+DeltaLaunch compileRecurrentDelta(Context& context, const DeltaOp& op);
 
 }  // namespace octavo::cuda

@@ -212,9 +212,9 @@ int sequencesToVisit(const StepShape& shape, const StepLimits& limits, DeltaSpli
 
 }  // namespace
 
-Launch compileRecurrentDelta(Context& context, const DeltaOp& op, DeltaSplit split) {
-  return withDeltaHeadSize(op, [&]<int kSize>() -> Launch {
-    return [=, &context, kernel = context.load(recur<kSize>)](const StepShape& shape) {
+DeltaLaunch compileRecurrentDelta(Context& context, const DeltaOp& op) {
+  return withDeltaHeadSize(op, [&]<int kSize>() -> DeltaLaunch {
+    return [=, &context, kernel = context.load(recur<kSize>)](const StepShape& shape, DeltaSplit split) {
       const int blocks = sequencesToVisit(shape, context.limits, split) * op.heads;
       if (blocks == 0) return;
       Grid grid{dim3(blocks), kRecurrentThreads, sizeof(Shared<kSize>)};
