@@ -95,7 +95,7 @@ Result sampleOutput(const SampleOp& op, const Step& step, int index, float* scra
 }  // namespace
 
 Kernel compile(const SampleOp& op, Workspace& workspace) {
-  workspace.local.reserve(3 * sizeof(float) * op.vocabulary);
+  workspace.local.reserve(sizeof(float) * (3 * op.vocabulary + kLanes));
   return [op, &workspace](const Step& step) {
     workspace.pool.forEach(step.outputs, [&](int index, int thread) {
       workspace.results[index] =
