@@ -1,6 +1,5 @@
 import type { Config } from "../checkpoint/config.js";
 import { LatentAttention, readLatentShape } from "../layers/latent-attention.js";
-
 import { readRope } from "../layers/rope.js";
 import { type RoutingRule, readRouting } from "../layers/routing.js";
 import type { Architecture, Families } from "./architecture.js";

@@ -1,7 +1,6 @@
 import type { Config } from "../checkpoint/config.js";
 import { Attention, type AttentionSpec, type HeadShape, stackedHeads } from "../layers/attention.js";
 import { ACTIVATIONS, type ChannelRows, Mlp } from "../layers/mlp.js";
-
 import { type RopeDefaults, readRope } from "../layers/rope.js";
 import type { Shard } from "../layers/shard.js";
 import type { Norm } from "../program/ops.js";

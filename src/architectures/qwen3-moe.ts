@@ -1,5 +1,4 @@
 import type { Config } from "../checkpoint/config.js";
-
 import { readRouting } from "../layers/routing.js";
 import type { Architecture, Families } from "./architecture.js";
 import { llamaBiases, llamaFamily } from "./llama.js";

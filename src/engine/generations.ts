@@ -8,7 +8,6 @@ const FINISHES: Readonly<Record<Ending, Finish>> = {
   [Entry.stopped]: { reason: "stop" },
   [Entry.reachedLength]: { reason: "length" },
   [Entry.failed]: { reason: "error", message: "No token could be drawn: the model's logits were not finite." },
-
   [Entry.maskFailed]: { reason: "error", message: "The grammar could not say in time which tokens may come next." },
 };
 
