@@ -18,7 +18,7 @@ class Feeder {
   __device__ void feedWeights() {
     const uint64_t policy = cachePolicy(parameters_.weightsLeaveFirst);
     const auto fill = [&](Tile tile, int depth, int stage) {
-      constexpr int kBoxes = kShape.weightBoxes(), kBoxWords = kShape.tileBytes / kBoxes / sizeof(uint64_t);
+      constexpr int kBoxes = boxesOf(kShape.tileBytes), kBoxWords = kShape.tileBytes / kBoxes / sizeof(uint64_t);
       barriers_.full[stage].arriveExpecting(kShape.weightBytes());
 #pragma unroll
       for (int box = 0; box < kBoxes; box++) {

@@ -6,6 +6,7 @@
 #include "cuda/linear/kernels.h"
 #include "cuda/linear/warpgroup/decoders.cuh"
 #include "cuda/linear/warpgroup/output_tile.cuh"
+#include "cuda/linear/warpgroup/weight_boxes.cuh"
 
 namespace octavo::cuda {
 
@@ -55,8 +56,6 @@ struct TileShape {
 
   OCTAVO_SHARED constexpr int rows() const { return groups * kWarpgroupRows; }
   OCTAVO_SHARED constexpr int weightBytes() const { return rows() / kTileRows * tileBytes; }
-  // A box is at most kTileBytes wide, so larger tiles come as all their first halves, then all their second halves.
-  OCTAVO_SHARED constexpr int weightBoxes() const { return ceilDivide(tileBytes, kTileBytes); }
   OCTAVO_SHARED constexpr int inputOffset() const { return roundUp(weightBytes(), 8 * kTileRowBytes); }
   OCTAVO_SHARED constexpr int stageBytes() const { return inputOffset() + tokens * kTileRowBytes; }
   OCTAVO_SHARED constexpr int scaleBytes() const { return tokens * sizeof(float); }

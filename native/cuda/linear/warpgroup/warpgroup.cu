@@ -5,15 +5,6 @@
 namespace octavo::cuda {
 namespace {
 
-// Tiles are stored swizzled, so they are copied as they are, in the widest elements that a box allows.
-CUtensorMap mapWeights(const Matrix& weight, TileShape shape) {
-  const size_t streamBytes = size_t(tilesAlongK(weight.dtype, weight.columns)) * shape.tileBytes;
-  return makeTensorMap(weight.data, CU_TENSOR_MAP_DATA_TYPE_UINT64,
-                       {streamBytes / sizeof(uint64_t), size_t(weight.rows / kTileRows)}, streamBytes,
-                       {shape.tileBytes / shape.weightBoxes() / sizeof(uint64_t), size_t(shape.rows() / kTileRows)},
-                       CU_TENSOR_MAP_SWIZZLE_NONE);
-}
-
 CUtensorMap mapRows(const Tensor& tensor, size_t rows, size_t boxBytes, size_t boxRows) {
   if (!tensor || boxBytes == 0) return {};
   const size_t elementBytes = bytesOf(tensor.dtype);
@@ -70,7 +61,7 @@ void launch(Context& context, const LinearOp& op, InputScales scales, int rows, 
   const int leadStages = rows > 32 ? 7 : 0;
   const float inputScale = op.quantize.granularity == InputQuantization::fixed ? op.quantize.scale : 1;
 
-  WarpgroupParameters parameters{.weightMap = mapWeights(op.weight, shape),
+  WarpgroupParameters parameters{.weightMap = mapWeights(op.weight, shape.rows() / kTileRows),
                                  .inputMap = mapRows(op.input, rows, kTileRowBytes, choice.tileTokens / choice.sharers),
                                  .residualMap = mapRows(op.residual, rows, outputTileRowBytes(op), choice.tileTokens),
                                  .outputMap = mapRows(op.output, rows, outputTileRowBytes(op), choice.tileTokens),

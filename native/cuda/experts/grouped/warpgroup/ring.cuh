@@ -5,6 +5,7 @@
 
 #include "cuda/experts/grouped/layout.cuh"
 #include "cuda/linear/warpgroup/decoders.cuh"
+#include "cuda/linear/warpgroup/weight_boxes.cuh"
 
 namespace octavo::cuda::experts {
 
@@ -13,9 +14,6 @@ constexpr int kBlockTiles = kBlockRows / kTileRows;
 constexpr int kMostRingStages = 8;
 // A consumer writes more than this in two pieces, which leaves the widest ring a fourth stage.
 constexpr int kMostOutputBytes = 16 * 1024;
-
-// A box is at most kTileBytes wide, so larger tiles come as all their first halves, then all their second halves.
-OCTAVO_SHARED constexpr int boxesOf(int tileBytes) { return ceilDivide(tileBytes, kTileBytes); }
 
 struct RingBarriers {
   Barrier full[kMostRingStages], empty[kMostRingStages];

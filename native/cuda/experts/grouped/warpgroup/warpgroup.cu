@@ -1,7 +1,6 @@
 // Sizes the wgmma product's ring and grid for its batches.
 #include "cuda/experts/grouped/warpgroup/ring.cuh"
 #include "cuda/linear/weight_tile.cuh"
-#include "cuda/tensor_map.h"
 
 namespace octavo::cuda::experts {
 
@@ -11,10 +10,7 @@ ProductLaunch compileWarpgroupProduct(Context& context, const ExpertStack& stack
       pickForWeights(weight.dtype, {}, [&]<typename Weight, bool>() { return warpgroupKernel<Weight>; });
   const auto narrowKernel = context.load(kernelFor(gated, false)), wideKernel = context.load(kernelFor(gated, true));
   const int tileBytes = tileBytesOf(weight.dtype), tableBytes = weight.dtype == DType::fp4 ? sizeof(Fp4Table) : 0;
-  const size_t streamBytes = size_t(tilesAlongK(weight.dtype, weight.columns)) * tileBytes;
-  const CUtensorMap weightMap = makeTensorMap(
-      weight.data, CU_TENSOR_MAP_DATA_TYPE_UINT64, {streamBytes / sizeof(uint64_t), size_t(weight.rows / kTileRows)},
-      streamBytes, {tileBytes / boxesOf(tileBytes) / sizeof(uint64_t), kBlockTiles}, CU_TENSOR_MAP_SWIZZLE_NONE);
+  const CUtensorMap weightMap = mapWeights(weight, kBlockTiles);
   const int stageScales = !scaledByDepth(scales)                      ? 0
                           : scales.granularity == WeightScales::block ? kBlockRows / kRowGroup
                                                                       : kBlockRows;
