@@ -14,12 +14,9 @@ bool isCollective(const Op& op) {
 }
 
 // A graph is captured for a full step of single rows.
-StepShape graphShapeOf(const StepLimits& capacity, AttentionBudget budget) {
+StepShape graphShapeOf(const StepLimits& capacity) {
   const int sequences = std::min(capacity.tokens, capacity.sequences);
-  return {.tokens = capacity.tokens,
-          .outputs = capacity.outputs,
-          .decodeCount = budget.mostParts(sequences),
-          .decodeSpans = sequences};
+  return {.tokens = capacity.tokens, .outputs = capacity.outputs, .decodeCount = sequences, .decodeSpans = sequences};
 }
 
 // The graph keeps the launches, which own its scratch memory.
@@ -84,7 +81,7 @@ std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, cons
   for (const Op& op : ops) {
     if (auto* attention = std::get_if<AttentionOp>(&op)) budget.include(budgetOf(context, *attention));
   }
-  const StepShape graphShape = graphShapeOf(capacity, budget);
+  const StepShape graphShape = graphShapeOf(capacity);
 
   // NCCL inside graphs can deadlock when ranks are threads, so collectives stay outside.
   const auto compileOp = [&](const auto& specific) { return compile(context, specific); };

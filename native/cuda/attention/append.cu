@@ -1,4 +1,4 @@
-// Rotates the rows of a step that has prefill work, and adds their keys and values to the cache.
+// Rotates every row of a step that appends (see StepShape), and adds their keys and values to the cache.
 #include "cuda/attention/heads.cuh"
 #include "cuda/attention/kernels.h"
 
@@ -16,7 +16,7 @@ __device__ void zeroLaterValues(const AttentionOp& op, uint32_t firstCacheRow) {
   }
 }
 
-// A block a token. Queries are rotated in place.
+// A block a token. Queries are rotated in place, unless the prefill kernel does that.
 template <int kHeadSize, typename Cached>
 __global__ void __launch_bounds__(kThreads) appendToCache(const __grid_constant__ Prefill prefill) {
   const AttentionOp& op = prefill.op;

@@ -137,11 +137,9 @@ class KeyFeeder {
       return Tile::offsetOf(row, Row::place(row, slab * S::kBoxBytes + byte % S::kBoxBytes));
     };
     uint32_t laneOffset = offsetOf(0, lane_ * sizeof(uint2));
-    asm volatile(""
-                 : "+r"(laneOffset));  // or every offset would be kept in a register
-                                       // A slab's halves overwrite the codes of no earlier one.
+    asm volatile("" : "+r"(laneOffset));  // or every offset would be kept in a register
 #pragma unroll
-    for (int slab = kSlabs - 1; slab >= 0; slab--) {
+    for (int slab = kSlabs - 1; slab >= 0; slab--) {  // a slab's halves overwrite the codes of no earlier one
       uint2 codes[kTurns];
 #pragma unroll
       for (int turn = 0; turn < kTurns; turn++) {
