@@ -19,6 +19,13 @@ StepShape graphShapeOf(const StepLimits& capacity) {
   return {.tokens = capacity.tokens, .outputs = capacity.outputs, .decodeCount = sequences, .decodeSpans = sequences};
 }
 
+// Ranks with unequal heads may disagree on leaving the graph. What they all compute must still round alike, so only
+// attention is then sized by the step.
+Launch sizedAsInGraph(const Op& op, Launch launch, const StepShape& shape) {
+  if (std::holds_alternative<AttentionOp>(op)) return launch;
+  return [launch = std::move(launch), shape](const StepShape&) { launch(shape); };
+}
+
 // The graph keeps the launches, which own its scratch memory.
 Launch captureGraph(Context& context, std::vector<Launch> launches, const StepShape& shape) {
   // Thread-local, or one rank's capture would forbid the calls of another.
@@ -93,8 +100,12 @@ std::unique_ptr<Program> compileProgram(Context& context, StepQueue& queue, cons
     for (const Op& op : run) {
       // One or two kernels start sooner than a graph of them.
       const bool captured = capture && !isCollective(op) && run.size() > 2;
-      if (!captured) closeGraph();
-      (captured ? uncaptured : launches).push_back(std::visit(compileOp, op));
+      if (captured) {
+        uncaptured.push_back(sizedAsInGraph(op, std::visit(compileOp, op), graphShape));
+      } else {
+        closeGraph();
+        launches.push_back(std::visit(compileOp, op));
+      }
     }
     closeGraph();
     return launches;

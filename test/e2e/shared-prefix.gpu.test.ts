@@ -20,12 +20,16 @@ function sharpen(name: string, values: Float32Array) {
 }
 
 describe.skipIf(loadAddon().probeCuda().cards.length === 0)("streams on one prefix, with drafts and preemption", () => {
-  test.each<TestConfig>([{ sliding_window: null }, { sliding_window: 1500 }])("%j", async (window) => {
-    const config = { ...HEADS, ...window };
+  test.each<[TestConfig, string]>([
+    [{ sliding_window: null }, "0"],
+    [{ sliding_window: 1500 }, "0"],
+    [{ sliding_window: null, num_attention_heads: 15, num_key_value_heads: 15, hidden_size: 960 }, "0,0"],
+  ])("%j on cards %s", async (changes, cards) => {
+    const config = { ...HEADS, ...changes };
     const options = { architecture: "mistral", format: "bf16", config, adjust: sharpen } as const;
     const { folder } = await writeTestCheckpoint(scratchFolder(), options);
     const flags = ["--device", "cuda", "--num-gpu-blocks-override", "330", "--speculative-config", DRAFTS];
-    await withServer([folder, ...flags], async (server) => {
+    await withServer([folder, "--device-ids", cards, ...flags], async (server) => {
       await server.client.completions.create(greedy(PREFIX, 1));
       const request = { ...greedy([], DRAWN, { logprobs: 0, return_token_ids: true }), prompt: PROMPTS };
       const { choices } = await server.client.completions.create(request);

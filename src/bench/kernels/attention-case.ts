@@ -50,7 +50,7 @@ export interface AttentionData extends Pick<AttentionOp, "kvHeads" | "scale" | "
   steps: Chunk[][];
 }
 
-export const ATTENTION_OUTPUT_SCALE = 0.0057;
+const ATTENTION_OUTPUT_SCALE = 0.0057;
 const DEFAULT_BLOCK_SIZE = 16;
 const ROPE_BASE = 500_000;
 

@@ -36,7 +36,7 @@ type Inputs<T> = Record<"queries" | "keys" | "values" | "gate" | "decay" | "beta
 const DECAY_RATES = [60, 1e-5, 0.03, 1];
 
 /** One activation holds all the inputs, in this order. */
-export function deltaInputWidths({ keyHeads, heads, headSize, kda }: DeltaCase): Inputs<number> {
+function deltaInputWidths({ keyHeads, heads, headSize, kda }: DeltaCase): Inputs<number> {
   const [keys, values] = [keyHeads * headSize, heads * headSize];
   return { queries: keys, keys, values, gate: values, decay: kda ? values : heads, beta: heads };
 }

@@ -32,7 +32,7 @@ function countExpertsHit(spec: ExpertsCase): number {
 }
 
 /** The time is the whole op's, from routing to the sum. The bytes are the weights of the experts that are hit. */
-export function expertsBenchmark(spec: ExpertsCase): Benchmark {
+function expertsBenchmark(spec: ExpertsCase): Benchmark {
   const { rows, experts, chosen, hidden, width } = spec;
   const place = (bed: Testbed): Workload => {
     const data = expertsData(spec);

@@ -54,7 +54,7 @@ export const WEIGHT_PERIOD = 23;
 
 /** Each is small enough for the largest values to saturate. */
 export const STATIC_INPUT_SCALE = 0.0171;
-export const OUTPUT_SCALE = 0.0113;
+const OUTPUT_SCALE = 0.0113;
 
 /** Rows differ in size and mean, so that using another row's norm or scale shows. */
 const INPUT_SPREADS: readonly Spread[] = [
